@@ -1,0 +1,34 @@
+"""Arrays as a launcher sees them, whichever library made them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cudalang.dtypes import DType
+
+
+class ArrayArgument(NamedTuple):
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    device: int | None  # the GPU's ordinal; None for host memory
+    read_only: bool = False
+    owner: object = None  # the user's array, which keeps the memory alive
+
+    def element_span(self) -> tuple[int, int]:
+        """The lowest element offset that the array covers, and one past the highest."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
+
+    def byte_span(self) -> tuple[int, int]:
+        """The lowest address that the array covers, and one past the highest."""
+        low, high = self.element_span()
+        return self.address + low * self.dtype.itemsize, self.address + high * self.dtype.itemsize
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,99 @@
+"""Reads a DLPack capsule."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.abi.arguments import ArrayArgument, row_major_strides
+from cudalang.errors import InvalidValueError
+
+_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
+_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_LEGACY_DEFAULT_STREAM = 1
+_READ_ONLY, _IS_COPY = 1, 2
+# By DLDataTypeCode. Those of one width only have it in the name already.
+_TYPE_NAMES = {
+    0: "int{}",
+    1: "uint{}",
+    2: "float{}",
+    4: "bfloat{}",
+    6: "bool",
+    10: "float8_e4m3fn",
+    12: "float8_e5m2",
+    14: "float8_e8m0fnu",
+}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _export(array: Any, stream: int | None) -> object:
+    on_gpu = array.__dlpack_device__()[0] in _GPU_DEVICES
+    ready_on = {"stream": stream or _LEGACY_DEFAULT_STREAM} if on_gpu else {}
+    try:
+        try:
+            return array.__dlpack__(max_version=(1, 0), **ready_on)
+        except TypeError:  # a producer from before DLPack 1.0
+            return array.__dlpack__(**ready_on)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidValueError(f"it cannot be exported through DLPack: {error}") from None
+
+
+def read_dlpack(array: Any, stream: int | None) -> ArrayArgument:
+    # We never mark the capsule as used, so dropping it releases the export.
+    capsule = _export(array, stream)
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
+        if managed.major != 1:
+            raise InvalidValueError(f"it uses DLPack version {managed.major}, and only 1 is supported")
+        tensor, flags = managed.tensor, managed.flags
+    else:
+        tensor, flags = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+    dtype = dtypes.from_foreign_name(_TYPE_NAMES.get(tensor.code, "").format(tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise InvalidValueError(
+            f"its DLPack element type (code {tensor.code}, {tensor.lanes} × {tensor.bits} bits) is not supported"
+        )
+    if tensor.device_type not in _HOST_DEVICES + _GPU_DEVICES:
+        raise InvalidValueError(
+            f"it is on a device of DLPack type {tensor.device_type}, not a CPU or an NVIDIA GPU"
+        )
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
+    device = tensor.device_id if tensor.device_type in _GPU_DEVICES else None
+    read_only = bool(flags & (_READ_ONLY | _IS_COPY))  # a write to a copy would be lost
+    return ArrayArgument(
+        tensor.data + tensor.byte_offset, dtype, shape, strides, device, read_only, (array, capsule)
+    )

@@ -1,0 +1,94 @@
+"""Reads the arrays of torch, NumPy, and whatever speaks the CUDA array interface or DLPack."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudalang import driver, dtypes
+from cudalang.abi.arguments import ArrayArgument, row_major_strides
+from cudalang.abi.dlpack import read_dlpack
+from cudalang.dtypes import DType
+from cudalang.errors import InvalidValueError
+
+
+def read_array(value: Any, stream: int | None = None) -> ArrayArgument | None:
+    """None if `value` is no array. A DLPack producer makes its data ready on `stream`."""
+    reader = _reader_for(type(value))  # type: ignore[arg-type]
+    if reader is not None:
+        return reader(value)
+    if hasattr(value, "__dlpack__"):
+        return read_dlpack(value, stream)
+    return _read_cuda_interface(value) if hasattr(value, "__cuda_array_interface__") else None
+
+
+def is_torch_tensor(value: object) -> bool:
+    return _reader_for(type(value)) is _read_torch  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _reader_for(cls: type) -> Callable[[Any], ArrayArgument] | None:
+    if issubclass(cls, np.ndarray):
+        return _read_numpy
+    torch = sys.modules.get("torch")
+    return _read_torch if torch is not None and issubclass(cls, torch.Tensor) else None
+
+
+def _supported(dtype: DType | None, foreign: object) -> DType:
+    if dtype is None or dtype.bitwidth < 8:
+        raise InvalidValueError(f"its elements have type {foreign}, which kernels do not support")
+    return dtype
+
+
+@functools.cache
+def _torch_dtype(dtype: object) -> DType:
+    return _supported(dtypes.from_foreign_name(str(dtype).removeprefix("torch.")), dtype)
+
+
+def _read_torch(tensor: Any) -> ArrayArgument:
+    dtype = _torch_dtype(tensor.dtype)
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise InvalidValueError(f"it is on device {tensor.device}")
+    if tensor.is_neg():
+        raise InvalidValueError("it is a lazily negated view", "Call .resolve_neg() on it.")
+    try:
+        address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    except RuntimeError:
+        raise InvalidValueError(f"it has no plain strided storage (its layout is {tensor.layout})") from None
+    return ArrayArgument(
+        address, dtype, shape, strides, tensor.get_device() if tensor.is_cuda else None, False, tensor
+    )
+
+
+def _in_elements(byte_strides: Sequence[int], shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    if any(stride % dtype.itemsize and size > 1 for stride, size in zip(byte_strides, shape, strict=True)):
+        raise InvalidValueError(
+            f"its byte strides {tuple(byte_strides)} are not multiples of a {dtype}'s size"
+        )
+    return tuple(stride // dtype.itemsize for stride in byte_strides)
+
+
+def _read_numpy(array: np.ndarray[Any, Any]) -> ArrayArgument:
+    dtype = _supported(dtypes.from_numpy(array.dtype), array.dtype)
+    strides = _in_elements(array.strides, array.shape, dtype)
+    return ArrayArgument(
+        array.ctypes.data, dtype, array.shape, strides, None, not array.flags.writeable, array
+    )
+
+
+def _read_cuda_interface(array: Any) -> ArrayArgument:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise InvalidValueError("it is a masked array")
+    dtype = _supported(dtypes.from_numpy(np.dtype(interface["typestr"])), interface["typestr"])
+    (address, read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
+    given = interface.get("strides")
+    strides = row_major_strides(shape) if given is None else _in_elements(given, shape, dtype)
+    device = driver.device_of_address(address) if address else driver.current_device()
+    if device is None:
+        raise InvalidValueError(f"its address {address:#x} is not in GPU memory")
+    return ArrayArgument(address or 0, dtype, shape, strides, device, bool(read_only), array)

@@ -1,0 +1,116 @@
+"""The launch plan: all that a launcher needs to know about one compiled kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cudalang import dtypes
+from cudalang.abi.arguments import ArrayArgument
+from cudalang.abi.constraints import Constraint
+from cudalang.abi.expressions import Dim3, Expression, Inputs, arguments_read, evaluate
+from cudalang.abi.tensor_map import TensorMap, TileLayout
+from cudalang.dtypes import DType
+from cudalang.errors import InvalidValueError, LaunchError
+
+DYNAMIC_SHARED_ALIGNMENT = 1024
+
+
+class Parameter(NamedTuple):
+    """One run-time argument. Tuples and dataclasses are taken apart, with names like `config.scale`."""
+
+    name: str
+    constraint: Constraint
+    written: bool = False
+
+
+class TensorMapRecipe(NamedTuple):
+    """How to build a tensor map over a view of array argument `argument`, axes in descriptor order."""
+
+    layout: TileLayout
+    argument: int
+    address: Expression
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+
+
+class Slot(NamedTuple):
+    """One parameter of the cubin's entry function."""
+
+    offset: int  # in a buffer that holds all slots, each at its natural alignment
+    dtype: DType | None  # None for a tensor map
+    source: Expression | TensorMapRecipe
+
+
+class SharedRegion(NamedTuple):
+    """A shared array: `size` bytes at `offset` from the PTX variable `symbol`."""
+
+    name: str
+    symbol: str
+    offset: Expression
+    size: Expression
+    itemsize: int
+    shape: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    name: str  # the Python function's
+    symbol: str  # the entry function's
+    gpu_name: str
+    parameters: tuple[Parameter, ...]
+    slots: tuple[Slot, ...]
+    buffer_size: int
+    shared_regions: tuple[SharedRegion, ...]
+    static_shared_bytes: int
+    dynamic_shared_bytes: Expression
+    thread_count: Dim3 | None = None
+    block_in_cluster_count: Dim3 | None = None
+    max_threads_per_block: int | None = None
+
+    def slot_values(self, inputs: Inputs) -> list[dtypes.Number | TensorMap]:
+        """What goes in each slot for this launch."""
+        return [
+            self._build_tensor_map(source, inputs)
+            if isinstance(source, TensorMapRecipe)
+            else evaluate(source, inputs)
+            for _, _, source in self.slots
+        ]
+
+    def check_shared_memory(self, inputs: Inputs, limit: int) -> int:
+        """The dynamic shared memory that this launch needs, if the block's total is within `limit`."""
+        for region in self.shared_regions:
+            for extent in region.shape:
+                if (length := evaluate(extent, inputs)) < 0:
+                    raise LaunchError(
+                        f"{self.name}: shared array '{region.name}' would have an axis of length {length}"
+                        f"{self._blame(extent)}"
+                    )
+        dynamic = evaluate(self.dynamic_shared_bytes, inputs)
+        if self.static_shared_bytes + dynamic > limit:
+            sizes = ", ".join(f"'{r.name}' {evaluate(r.size, inputs):,}" for r in self.shared_regions)
+            raise LaunchError(
+                f"{self.name} needs {self.static_shared_bytes + dynamic:,} bytes of shared memory"
+                f"{self._blame(self.dynamic_shared_bytes)}, but a block can have {limit:,}",
+                f"Bytes in each array: {sizes}.",
+            )
+        return dynamic
+
+    def _blame(self, expression: Expression) -> str:
+        names = [f"'{self.parameters[index].name}'" for index in sorted(arguments_read(expression))]
+        return f" for this value of parameter {' and '.join(names)}" if names else ""
+
+    def _build_tensor_map(self, recipe: TensorMapRecipe, inputs: Inputs) -> TensorMap:
+        array: ArrayArgument = inputs.arguments[recipe.argument]
+        view = array._replace(
+            address=evaluate(recipe.address, inputs),
+            dtype=recipe.layout.dtype,
+            shape=tuple(evaluate(size, inputs) for size in recipe.shape),
+            strides=tuple(evaluate(stride, inputs) for stride in recipe.strides),
+        )
+        try:
+            return TensorMap(recipe.layout, view)
+        except InvalidValueError as error:
+            name = self.parameters[recipe.argument].name
+            message = f"{self.name}: parameter '{name}' cannot be used in a tensor map: {error.message}"
+            raise LaunchError(message, error.hint) from None

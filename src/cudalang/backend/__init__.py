@@ -1,0 +1,1 @@
+"""From HIR to a cubin: MLIR, NVVM IR, libNVVM and ptxas."""

@@ -1,0 +1,17 @@
+"""What `ir2mlir` and the exporter agree on.
+
+These attributes carry what MLIR's versions each store in their own way, or not at all.
+"""
+
+WRAP_FLAGS = "cudalang.wrap"  # "nsw", "nuw" or both
+FORM = "cudalang.form"  # the key of an instruction's form
+UNROLL = "cudalang.unroll"  # on a loop's back edge
+TENSOR_MAP = "cudalang.tensor_map"  # on a parameter
+ANNOTATIONS = "cudalang.annotations"  # a kernel's launch bounds, by their NVVM names
+
+INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+FLOAT_PREDICATES = (
+    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
+    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
+)
+DYNAMIC_INDEX = -(2**31)  # in a getelementptr's constant indices: "see the operand"

@@ -1,0 +1,92 @@
+"""Lowers HIR functions to a verified and simplified MLIR module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cudalang.backend import conventions, mlir_provider
+from cudalang.backend.lower_control_flow import ControlFlow
+from cudalang.backend.mlir_builder import FunctionBuilder, ModuleBuilder, is_llvm_pointer
+from cudalang.backend.mlir_provider import PassManager, ir
+from cudalang.errors import InternalError, Location
+from cudalang.ir.nodes import Function, LaunchBounds, Operation
+
+_PIPELINE = "builtin.module(llvm.func(canonicalize, cse))"
+_MAX_REGISTERS = 255
+
+
+class MlirModule(NamedTuple):
+    module: Any
+    locations: dict[Any, Location]  # by the attribute of each MLIR location; empty without line info
+
+    def text(self) -> str:
+        return str(self.module.operation.get_asm(enable_debug_info=bool(self.locations)))
+
+
+def lower(functions: Sequence[Function], with_locations: bool) -> MlirModule:
+    with mlir_provider.context(), ir.Location.unknown():
+        builder = ModuleBuilder(with_locations)
+        for function in functions:
+            _lower_function(builder, function)
+        try:
+            builder.module.operation.verify()
+            PassManager.parse(_PIPELINE).run(builder.module.operation)
+        except ir.MLIRError as error:
+            raise InternalError(
+                f"MLIR rejected the kernel: {error}", location=functions[0].location
+            ) from None
+    return MlirModule(builder.module, builder.locations)
+
+
+def _lower_function(module: ModuleBuilder, function: Function) -> None:
+    parameters = [slot.result for slot in function.slots]
+    types = ", ".join(str(module.type(parameter.dtype)) for parameter in parameters)
+    annotations = {
+        name: module.attribute(f"{value} : i32") for name, value in _annotations(function.bounds).items()
+    }
+    attributes = {
+        "function_type": module.attribute(f"!llvm.func<void ({types})>"),
+        "nvvm.kernel": ir.UnitAttr.get(),
+        conventions.ANNOTATIONS: ir.DictAttr.get(annotations),
+    }
+    if parameters:
+        attributes["arg_attrs"] = ir.ArrayAttr.get(
+            [_parameter_attributes(module, slot) for slot in function.slots]
+        )
+    builder = FunctionBuilder(
+        module, module.declare("llvm.func", function.symbol, attributes, function.location), parameters
+    )
+    body = builder.new_block()
+    ControlFlow(builder).lower(function.body, body)
+    builder.move_to(builder.prologue)
+    builder.location = module.location(function.location)
+    builder.terminate("llvm.br", (), [body])
+
+
+def _parameter_attributes(module: ModuleBuilder, slot: Operation) -> Any:
+    entries = []
+    if slot.opcode == "tensor_map":
+        entries.append(conventions.TENSOR_MAP)
+    elif is_llvm_pointer(slot.result.dtype):
+        entries.append(f"llvm.align = {min(slot.result.multiple, 1024)} : i64")
+        entries += ["llvm.noalias", "llvm.readonly"] * slot.attributes.get("read_only", False)
+    return module.attribute(f"{{{', '.join(entries)}}}")
+
+
+def _annotations(bounds: LaunchBounds) -> dict[str, int]:
+    shapes = {
+        "maxntid": bounds.thread_count or bounds.max_threads_per_block,
+        "cluster_dim_": bounds.block_in_cluster_count,
+    }
+    found = {
+        name + axis: size
+        for name, shape in shapes.items()
+        for axis, size in zip("xyz", shape or (), strict=False)
+    }
+    limits = {
+        "minctasm": bounds.min_blocks_per_sm,
+        "maxnreg": bounds.max_registers_per_thread and min(bounds.max_registers_per_thread, _MAX_REGISTERS),
+        "maxclusterrank": None if bounds.block_in_cluster_count else bounds.max_blocks_per_cluster,
+    }
+    return found | {name: limit for name, limit in limits.items() if limit is not None}

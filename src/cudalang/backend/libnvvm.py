@@ -1,0 +1,71 @@
+"""Compiles NVVM IR to PTX."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from typing import Any
+
+from cudalang.backend.toolchain import find_toolchain, keep_for_inspection
+from cudalang.errors import CompilerExecutionError, UnsupportedFeatureError
+from cudalang.target import TargetInfo
+
+_EMPTY_MODULE = """\
+target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+target triple = "nvptx64-nvidia-cuda"
+!nvvmir.version = !{!0}
+!0 = !{i32 2, i32 0}
+"""
+
+
+@functools.cache
+def _bindings() -> Any:
+    # The bindings use whichever libNVVM is already in the process.
+    ctypes.CDLL(str(find_toolchain().libnvvm), ctypes.RTLD_GLOBAL)
+    from cuda.bindings import nvvm
+
+    return nvvm
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    return find_toolchain().libdevice.read_bytes()
+
+
+def compile_to_ptx(nvvm_ir: str, target: TargetInfo, opt_level: int = 3, contract: bool = True) -> str:
+    nvvm, source = _bindings(), nvvm_ir.encode()
+    options = [f"-arch={target.arch}", f"-opt={3 if opt_level else 0}", f"-fma={int(contract)}"]
+    program = nvvm.create_program()
+    try:
+        nvvm.add_module_to_program(program, source, len(source), "kernel")
+        if b"@__nv_" in source:
+            nvvm.lazy_add_module_to_program(program, _libdevice(), len(_libdevice()), "libdevice")
+        nvvm.compile_program(program, len(options), options)
+        return _read(program, nvvm.get_compiled_result_size, nvvm.get_compiled_result)
+    except nvvm.nvvmError as error:
+        log = _read(program, nvvm.get_program_log_size, nvvm.get_program_log).strip()
+        if "INVALID_OPTION" in str(error):
+            raise UnsupportedFeatureError(
+                f"this toolchain does not know the target {target}",
+                "Targets start at sm_75; a new one needs a newer CUDA.",
+            ) from None
+        raise CompilerExecutionError(
+            f"libNVVM failed: {log or error}", keep_for_inspection(nvvm_ir, ".ll")
+        ) from None
+    finally:
+        nvvm.destroy_program(program)
+
+
+def _read(program: int, get_size: Any, get_text: Any) -> str:
+    buffer = bytearray(get_size(program))
+    get_text(program, buffer)
+    return buffer.rstrip(b"\0").decode(errors="replace")
+
+
+@functools.cache
+def ptx_version(target: TargetInfo) -> int:
+    """The version of the PTX that libNVVM writes for `target`, without its dot."""
+    match = re.search(r"^\.version (\d+)\.(\d)", compile_to_ptx(_EMPTY_MODULE, target), re.MULTILINE)
+    assert match is not None
+    return int(match[1] + match[2])

@@ -1,0 +1,283 @@
+"""The MLIR of each HIR operation that has no regions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.backend import conventions
+from cudalang.backend.mlir_builder import FunctionBuilder, is_llvm_float, is_llvm_pointer
+from cudalang.backend.mlir_provider import ir
+from cudalang.dtypes import DType
+from cudalang.ir.nodes import Operation, Value
+
+Lowering = Callable[..., Sequence[Any]]  # of the builder, the operation and its operands; gives the results
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def _lowers(*opcodes: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(opcodes, lowering))
+        return lowering
+
+    return register
+
+
+def _may_be_negative(values: Sequence[Value]) -> bool:
+    return any(value.low < 0 for value in values)
+
+
+def _wrap_flags(op: Operation) -> str:
+    if not op.attributes.get("no_wrap"):
+        return ""
+    unsigned = not _may_be_negative([*op.operands, op.result])
+    return " ".join(["nuw"] * unsigned + ["nsw"] * op.result.dtype.is_signed_integer)
+
+
+@_lowers("add", "sub", "mul", "shl")
+def _arithmetic(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    if op.result.dtype.is_float:
+        return [b.arithmetic(f"llvm.f{op.opcode}", x, y)]
+    return [b.arithmetic(f"llvm.{op.opcode}", x, y, _wrap_flags(op))]
+
+
+@_lowers("and", "or", "xor")
+def _bitwise(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    return [b.arithmetic(f"llvm.{op.opcode}", x, y)]
+
+
+@_lowers("div", "rem")
+def _divide(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    prefix = "f" if op.result.dtype.is_float else "s" if _may_be_negative(op.operands) else "u"
+    return [b.arithmetic(f"llvm.{prefix}{op.opcode}", x, y)]
+
+
+@_lowers("shr")
+def _shift_right(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    return [b.arithmetic("llvm.ashr" if op.operands[0].low < 0 else "llvm.lshr", x, y)]
+
+
+def integer_predicate(predicate: str, dtype: DType) -> str:
+    return predicate if predicate in ("eq", "ne") else ("s" if dtype.is_signed_integer else "u") + predicate
+
+
+@_lowers("min", "max")
+def _extremum(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    predicate = integer_predicate("lt" if op.opcode == "min" else "gt", op.result.dtype)
+    return [b.select(b.compare(predicate, x, y), x, y)]
+
+
+@_lowers("neg")
+def _negate(b: FunctionBuilder, op: Operation, x: Any) -> Sequence[Any]:
+    return [b.create("llvm.fneg", x.type, (x,))]
+
+
+@_lowers("compare")
+def _compare(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    predicate, dtype = op.attributes["predicate"], op.operands[0].dtype
+    if dtype.is_float:
+        return [b.compare("une" if predicate == "ne" else "o" + predicate, x, y, floats=True)]
+    return [b.compare(integer_predicate(predicate, dtype), x, y)]
+
+
+@_lowers("select")
+def _select(b: FunctionBuilder, op: Operation, *operands: Any) -> Sequence[Any]:
+    return [b.select(*operands)]
+
+
+def _resize(b: FunctionBuilder, x: Any, dtype: DType, signed: bool = False) -> Any:
+    type = b.type(dtype)
+    if x.type == type:
+        return x
+    widens = ir.IntegerType(x.type).width < dtype.itemsize * 8
+    return b.create(("llvm.sext" if signed else "llvm.zext") if widens else "llvm.trunc", type, (x,))
+
+
+@_lowers("convert")
+def _convert(b: FunctionBuilder, op: Operation, x: Any) -> Sequence[Any]:
+    source, dtype = op.operands[0], op.result.dtype
+    if not dtype.is_float:
+        return [_resize(b, x, dtype, signed=source.low < 0)]
+    if source.dtype.is_float:
+        name = "llvm.fpext" if dtype is dtypes.float64 else "llvm.fptrunc"
+    else:
+        name = "llvm.sitofp" if source.dtype.is_signed_integer else "llvm.uitofp"
+    return [b.create(name, b.type(dtype), (x,))]
+
+
+def _to_bits(b: FunctionBuilder, x: Any, dtype: DType) -> Any:
+    name = "llvm.ptrtoint" if is_llvm_pointer(dtype) else "llvm.bitcast" if is_llvm_float(dtype) else None
+    return b.create(name, b.type(f"i{dtype.bitwidth}"), (x,)) if name else x
+
+
+def _from_bits(b: FunctionBuilder, x: Any, dtype: DType) -> Any:
+    name = "llvm.inttoptr" if is_llvm_pointer(dtype) else "llvm.bitcast" if is_llvm_float(dtype) else None
+    return b.create(name, b.type(dtype), (x,)) if name else x
+
+
+@_lowers("bitcast")
+def _bitcast(b: FunctionBuilder, op: Operation, x: Any) -> Sequence[Any]:
+    dtype = op.result.dtype
+    return [x if x.type == b.type(dtype) else _from_bits(b, _to_bits(b, x, op.operands[0].dtype), dtype)]
+
+
+@_lowers("pack")
+def _pack(b: FunctionBuilder, op: Operation, *elements: Any) -> Sequence[Any]:
+    dtype, word = op.operands[0].dtype, op.result.dtype
+    packed, *others = (_resize(b, _to_bits(b, element, dtype), word) for element in elements)
+    for at, bits in enumerate(others, start=1):
+        packed = b.arithmetic(
+            "llvm.or", packed, b.arithmetic("llvm.shl", bits, b.constant(at * dtype.bitwidth, word))
+        )
+    return [packed]
+
+
+@_lowers("unpack")
+def _unpack(b: FunctionBuilder, op: Operation, packed: Any) -> Sequence[Any]:
+    word, dtype, elements = op.operands[0].dtype, op.results[0].dtype, []
+    for at in range(len(op.results)):
+        bits = b.arithmetic("llvm.lshr", packed, b.constant(at * dtype.bitwidth, word)) if at else packed
+        if dtype.bitwidth < 8:
+            bits = b.arithmetic("llvm.and", bits, b.constant((1 << dtype.bitwidth) - 1, word))
+        elements.append(_from_bits(b, _resize(b, bits, dtypes.UNSIGNED_OF_WIDTH[dtype.itemsize * 8]), dtype))
+    return elements
+
+
+def _element_pointer(b: FunctionBuilder, pointer: Any, index: Any, element_bytes: int) -> Any:
+    attributes = {
+        "elem_type": b.module.attribute(f"i{element_bytes * 8}"),
+        "rawConstantIndices": b.module.attribute(f"array<i32: {conventions.DYNAMIC_INDEX}>"),
+    }
+    return b.create("llvm.getelementptr", pointer.type, (pointer, index), attributes)
+
+
+@_lowers("offset")
+def _offset(b: FunctionBuilder, op: Operation, pointer: Any, index: Any) -> Sequence[Any]:
+    dtype, size = op.result.dtype, op.attributes["element_bytes"]
+    wide = dtypes.SIGNED_OF_WIDTH[dtype.bitwidth]
+    index = _resize(b, index, wide, signed=op.operands[1].dtype.is_signed_integer)
+    if is_llvm_pointer(dtype):
+        return [_element_pointer(b, pointer, index, size)]
+    return [b.arithmetic("llvm.add", pointer, b.arithmetic("llvm.mul", index, b.constant(size, wide)))]
+
+
+@_lowers("cast_space")
+def _cast_space(b: FunctionBuilder, op: Operation, pointer: Any) -> Sequence[Any]:
+    return [b.create("llvm.addrspacecast", b.type(op.result.dtype), (pointer,))]
+
+
+def _alignment(b: FunctionBuilder, op: Operation) -> dict[str, Any]:
+    return {"alignment": b.module.attribute(f"{op.attributes['alignment']} : i64")}
+
+
+@_lowers("load")
+def _load(b: FunctionBuilder, op: Operation, pointer: Any) -> Sequence[Any]:
+    word, count = b.type(op.results[0].dtype), len(op.results)
+    if count == 1:
+        return [b.create("llvm.load", word, (pointer,), _alignment(b, op))]
+    vector = b.create("llvm.load", b.type(f"vector<{count}x{word}>"), (pointer,), _alignment(b, op))
+    return [
+        b.create("llvm.extractelement", word, (vector, b.constant(at, dtypes.int32))) for at in range(count)
+    ]
+
+
+@_lowers("store")
+def _store(b: FunctionBuilder, op: Operation, pointer: Any, *words: Any) -> Sequence[Any]:
+    value = words[0]
+    if len(words) > 1:
+        value = b.create("llvm.mlir.undef", b.type(f"vector<{len(words)}x{value.type}>"))
+        for at, word in enumerate(words):
+            value = b.create("llvm.insertelement", value.type, (value, word, b.constant(at, dtypes.int32)))
+    b.create("llvm.store", None, (value, pointer), _alignment(b, op))
+    return []
+
+
+def _address_of(b: FunctionBuilder, symbol: str, pointer_type: Any) -> Any:
+    return b.create(
+        "llvm.mlir.addressof", pointer_type, (), {"global_name": ir.FlatSymbolRefAttr.get(symbol)}, early=True
+    )
+
+
+def _global(b: FunctionBuilder, size: int, space: dtypes.MemorySpace) -> dict[str, Any]:
+    return {
+        "global_type": b.module.attribute(f"!llvm.array<{size} x i8>"),
+        "addr_space": b.module.attribute(f"{space.value} : i32"),
+    }
+
+
+@_lowers("shared")
+def _shared(b: FunctionBuilder, op: Operation, *offset: Any) -> Sequence[Any]:
+    symbol, size = op.attributes["symbol"], op.attributes["size"]
+    if symbol not in b.module.symbols:
+        # A size of zero stands for the dynamic array.
+        layout = _global(b, 0 if size is None else max(size, 1), dtypes.MemorySpace.SHARED)
+        b.module.declare("llvm.mlir.global", symbol, layout | _alignment(b, op))
+    base = _address_of(b, symbol, b.type(op.result.dtype))
+    return [_element_pointer(b, base, offset[0], 1) if offset else base]
+
+
+@_lowers("local")
+def _local(b: FunctionBuilder, op: Operation) -> Sequence[Any]:
+    dtype, count = op.attributes["dtype"], max(op.attributes["count"], 1)
+    element = b.type(dtype) if is_llvm_float(dtype) else f"i{dtype.itemsize * 8}"
+    attributes = {"elem_type": b.module.attribute(f"!llvm.array<{count} x {element}>"), **_alignment(b, op)}
+    return [
+        b.create(
+            "llvm.alloca", b.type(op.result.dtype), (b.constant(1, dtypes.int32),), attributes, early=True
+        )
+    ]
+
+
+@_lowers("string")
+def _string(b: FunctionBuilder, op: Operation) -> Sequence[Any]:
+    text, module = op.attributes["text"], b.module
+    symbol = module.strings.setdefault(text, f"string${len(module.strings)}")
+    if symbol not in module.symbols:
+        data = text.encode(errors="backslashreplace") + b"\0"
+        attributes = _global(b, len(data), dtypes.MemorySpace.GLOBAL) | {
+            "value": ir.StringAttr.get(data.decode()),
+            "constant": ir.UnitAttr.get(),
+            "linkage": module.attribute("#llvm.linkage<private>"),
+        }
+        module.declare("llvm.mlir.global", symbol, attributes)
+    address = _address_of(b, symbol, b.type("!llvm.ptr<1>"))
+    return [b.create("llvm.addrspacecast", b.type(op.result.dtype), (address,))]
+
+
+def _result_types(op: Operation) -> list[DType]:
+    return [result.dtype for result in op.results]
+
+
+@_lowers("intrinsic")
+def _intrinsic(b: FunctionBuilder, op: Operation, *operands: Any) -> Sequence[Any]:
+    form = op.attributes["form"]
+    attributes = {"intrin": ir.StringAttr.get(form.intrinsic), conventions.FORM: ir.StringAttr.get(form.key)}
+    return b.call("llvm.call_intrinsic", _result_types(op), operands, attributes)
+
+
+@_lowers("trap", "assume")
+def _llvm_intrinsic(b: FunctionBuilder, op: Operation, *operands: Any) -> Sequence[Any]:
+    return b.call("llvm.call_intrinsic", (), operands, {"intrin": ir.StringAttr.get(f"llvm.{op.opcode}")})
+
+
+@_lowers("inline_ptx")
+def _inline_ptx(b: FunctionBuilder, op: Operation, *operands: Any) -> Sequence[Any]:
+    attributes = {
+        "asm_string": ir.StringAttr.get(op.attributes["text"]),
+        "constraints": ir.StringAttr.get(op.attributes["constraints"]),
+        "has_side_effects": ir.UnitAttr.get(),
+    }
+    return b.call("llvm.inline_asm", _result_types(op), operands, attributes)
+
+
+@_lowers("external")
+def _external(b: FunctionBuilder, op: Operation, *operands: Any) -> Sequence[Any]:
+    symbol = op.attributes["symbol"]
+    if symbol not in b.module.symbols:
+        result = b.type(op.result.dtype) if op.results else "void"
+        type = b.module.attribute(
+            f"!llvm.func<{result} ({', '.join(str(operand.type) for operand in operands)})>"
+        )
+        b.module.declare("llvm.func", symbol, {"function_type": type})
+    return b.call("llvm.call", _result_types(op), operands, {"callee": ir.FlatSymbolRefAttr.get(symbol)})

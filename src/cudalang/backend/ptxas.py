@@ -1,0 +1,68 @@
+"""Assembles PTX into a cubin, and reads ptxas's report."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudalang.backend.toolchain import find_toolchain, keep_for_inspection
+from cudalang.errors import CompilerExecutionError, CompilerTimeoutError
+from cudalang.target import TargetInfo
+
+TIMEOUT_SECONDS = 300
+
+
+class Resources(NamedTuple):
+    """What a kernel uses. Registers and local memory are per thread; static shared memory is per block."""
+
+    registers: int
+    shared_bytes: int
+    spill_store_bytes: int
+    spill_load_bytes: int
+    local_bytes: int
+
+
+_REPORTED = ("registers", "bytes smem", "bytes spill stores", "bytes spill loads", "bytes stack frame")
+
+
+class Assembly(NamedTuple):
+    cubin: bytes
+    log: str
+
+    def resources(self, symbol: str) -> Resources:
+        report = self.log.partition(f"Compiling entry function '{symbol}'")[2].partition("Compiling entry")[0]
+        matches = [re.search(rf"(\d+) {label}", report) for label in _REPORTED]
+        return Resources(*(int(match[1]) if match else 0 for match in matches))
+
+    def performance_notes(self) -> list[str]:
+        """ptxas reports lost performance as mere information."""
+        return re.findall(r"\(C75\d\d\).*", self.log)
+
+
+def assemble(ptx: str, gpu: TargetInfo, options: Sequence[str] = ()) -> Assembly:
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="cudalang-") as folder:
+        source, output = os.path.join(folder, "kernel.ptx"), os.path.join(folder, "kernel.cubin")
+        with open(source, "w", encoding="utf-8") as file:
+            file.write(ptx)
+        command = [str(find_toolchain().ptxas), "-v", f"-arch={gpu}", *options, "-o", output, source]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            message = f"ptxas did not finish within {TIMEOUT_SECONDS} seconds"
+            raise CompilerTimeoutError(message, keep_for_inspection(ptx, ".ptx")) from None
+        except OSError as error:
+            raise CompilerExecutionError(f"ptxas could not be started: {error}") from None
+        log = (done.stdout + done.stderr).replace(folder + os.sep, "")
+        if done.returncode != 0:
+            complaints = [line for line in log.splitlines() if not line.startswith("ptxas info")]
+            reason = "\n".join(complaints[:10]) or f"exit status {done.returncode}"
+            raise CompilerExecutionError(f"ptxas failed: {reason}", keep_for_inspection(ptx, ".ptx"))
+        with open(output, "rb") as cubin:
+            return Assembly(cubin.read(), log)

@@ -1,0 +1,61 @@
+"""Finds libNVVM, libdevice and ptxas, all from one installation: each ptxas reads only its own PTX."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cudalang.errors import CompilerExecutionError
+
+_LIBRARY_FOLDERS = ("lib", "nvvm/lib64")  # in NVIDIA's wheels, and in a toolkit
+
+
+class Toolchain(NamedTuple):
+    libnvvm: Path
+    libdevice: Path
+    ptxas: Path
+
+
+def _roots() -> Iterator[Path]:
+    if chosen := os.environ.get("CUDALANG_TOOLCHAIN"):
+        yield Path(chosen)
+        return
+    yield from (Path(folder, "nvidia", "cu13") for folder in sys.path)
+    yield from (
+        Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX") if name in os.environ
+    )
+    if ptxas := shutil.which("ptxas"):
+        yield Path(ptxas).resolve().parent.parent
+    yield Path("/usr/local/cuda")
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    for root in _roots():
+        for folder in _LIBRARY_FOLDERS:
+            found = Toolchain(
+                root / folder / "libnvvm.so.4", root / "nvvm/libdevice/libdevice.10.bc", root / "bin/ptxas"
+            )
+            if all(path.is_file() for path in found):
+                return found
+    chosen = os.environ.get("CUDALANG_TOOLCHAIN")
+    raise CompilerExecutionError(
+        f"libNVVM, libdevice and ptxas were not found {f'in {chosen}' if chosen else 'in any one CUDA installation'}",
+        "Install them with: pip install nvidia-nvvm nvidia-cuda-nvcc. Or set CUDALANG_TOOLCHAIN to a CUDA 13 toolkit.",
+    )
+
+
+def keep_for_inspection(text: str, suffix: str) -> str:
+    """Save the input on which a tool failed, and return a hint that says where."""
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", prefix="cudalang-", suffix=suffix, delete=False
+    ) as file:
+        file.write(text)
+    return f"Its input is kept in {file.name}."

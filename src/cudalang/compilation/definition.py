@@ -1,0 +1,90 @@
+"""A Python function as a kernel: its parameters, their annotations and its options."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from cudalang import hints
+from cudalang.compilation.options import KernelOptions
+from cudalang.errors import InvalidValueError, Location, TypeCheckingError, is_library_file
+from cudalang.frontend import source
+
+
+class KernelParameter(NamedTuple):
+    name: str
+    annotation: object
+
+
+class KernelDefinition:
+    def __init__(self, function: object, options: KernelOptions) -> None:
+        self.bound_to: tuple[object, ...] = ()  # the `self` of a method
+        if isinstance(function, MethodType):
+            function, self.bound_to = function.__func__, (function.__self__,)
+        if isinstance(function, staticmethod) or getattr(function, "__cudalang_builtin__", False):
+            function = function.__wrapped__  # type: ignore[attr-defined]
+        if not isinstance(function, FunctionType):
+            raise TypeCheckingError(f"a kernel is made from a Python function, not from {function!r}")
+        self.function = function
+        self.options = options
+        self.name = function.__name__
+        code = function.__code__
+        self.location = Location(code.co_filename, code.co_firstlineno, self.name)
+        # Saved now, since the file may be edited before the first launch.
+        self._code, self._lines = code, source.read_source(function)
+        namespace = _annotation_namespace(function)
+
+        def parameter(name: str) -> KernelParameter:
+            return KernelParameter(name, hints.resolve(function.__annotations__.get(name), namespace))
+
+        self._named = [parameter(name) for name in code.co_varnames[len(self.bound_to) : code.co_argcount]]
+        has_rest = code.co_flags & inspect.CO_VARARGS
+        self._rest = (
+            parameter(code.co_varnames[code.co_argcount + code.co_kwonlyargcount]) if has_rest else None
+        )
+
+    def load_source(self) -> None:
+        if self.function.__code__ is self._code:
+            source.find_node(self.function, self._lines)
+
+    def with_defaults(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        missing, defaults = len(self._named) - len(arguments), self.function.__defaults__ or ()
+        return (*arguments, *defaults[-missing:]) if 0 < missing <= len(defaults) else arguments
+
+    def parameters(self, count: int) -> list[KernelParameter]:
+        """The parameter that each of `count` arguments goes to."""
+        named, rest = self._named, self._rest
+        if count == len(named):
+            return named
+        if count > len(named) and rest is not None:
+            return named + [rest._replace(name=f"{rest.name}[{at}]") for at in range(count - len(named))]
+        names = ", ".join(parameter.name for parameter in named)
+        missing = f": '{named[count].name}' is missing" if count < len(named) else ""
+        raise InvalidValueError(
+            f"{len(named)} arguments ({names}) are needed, but {count} were given{missing}"
+        )
+
+
+def _annotation_namespace(function: FunctionType) -> dict[str, Any]:
+    """Postponed annotations may name the locals of the function that is defining the kernel."""
+    if not any(isinstance(annotation, str) for annotation in function.__annotations__.values()):
+        return {}
+    namespace = dict(function.__globals__)
+    frame = sys._getframe()
+    while frame.f_back is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    if function.__code__ in frame.f_code.co_consts:
+        namespace.update(frame.f_locals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            namespace[name] = cell.cell_contents
+    return namespace
+
+
+def definition_of(kernel: object) -> KernelDefinition:
+    """Of a kernel or of a plain function."""
+    return getattr(kernel, "__cudalang_kernel__", None) or KernelDefinition(kernel, KernelOptions())

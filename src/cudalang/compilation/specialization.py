@@ -1,0 +1,220 @@
+"""Splits a launch's arguments into what the code is specialised on, and what is passed at run time."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import struct
+import typing
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from cudalang import dtypes, hints
+from cudalang.abi.arguments import ArrayArgument
+from cudalang.abi.constraints import ArrayConstraint, ScalarConstraint, TensorMapConstraint
+from cudalang.abi.foreign_arrays import read_array
+from cudalang.abi.tensor_map import TensorMap
+from cudalang.compilation.definition import KernelDefinition
+from cudalang.dtypes import DType, PointerDType
+from cudalang.errors import InvalidValueError
+from cudalang.frontend.structure import fields_of, instance_with, is_frozen_dataclass
+from cudalang.ir import literals
+
+WIDE_ACCESS_BYTES = 16
+_INDEX_LIMIT = 1 << 31
+_CONSTANT_FIELDS = (
+    str,
+    enum.Enum,
+    DType,
+    FunctionType,
+    BuiltinFunctionType,
+    MethodType,
+    functools.partial,
+    type,
+)
+
+# A cheap, hashable description of one argument: a function that builds its part of a KernelSignature,
+# followed by that function's arguments.
+Key = tuple[Any, ...]
+
+
+class ArgumentError(InvalidValueError):
+    """Its message names the parameter."""
+
+
+def build_parameter(key: Key) -> Any:
+    return key[0](*key[1:])
+
+
+def split_arguments(
+    definition: KernelDefinition, arguments: Sequence[Any], stream: int | None = None
+) -> tuple[tuple[Key, ...], list[Any]]:
+    """A key for each argument, and the run-time values: numbers, ArrayArguments and TensorMaps."""
+    arguments = definition.with_defaults(arguments)
+    values: list[Any] = []
+    pairs = zip(definition.parameters(len(arguments)), arguments, strict=True)
+    return tuple(
+        [_split(name, annotation, value, values, stream) for (name, annotation), value in pairs]
+    ), values
+
+
+def _split(name: str, annotation: object, value: Any, values: list[Any], stream: int | None) -> Key:
+    try:
+        if value is None or (annotation is not None and hints.is_constant(annotation)):
+            return _constant, _Constant(checked_constant(annotation, value))
+        if isinstance(annotation, DType) or isinstance(value, int | float | np.generic):
+            dtype, number = _scalar(value, annotation if isinstance(annotation, DType) else None)
+            values.append(number)
+            return ScalarConstraint, dtype
+        if isinstance(value, TensorMap):
+            values.append(value)
+            return TensorMapConstraint, value.layout
+        if isinstance(value, tuple) or is_frozen_dataclass(type(value)):
+            return _split_aggregate(name, annotation, value, values, stream)
+        if (array := read_array(value, stream)) is None:
+            raise InvalidValueError(
+                f"a {type(value).__name__} cannot be passed to a kernel", _hint_for(value)
+            )
+        values.append(array)
+        return _array_key(array)
+    except ArgumentError:
+        raise
+    except InvalidValueError as error:
+        raise ArgumentError(f"parameter '{name}': {error.message}", error.hint) from None
+
+
+def _hint_for(value: object) -> str:
+    if isinstance(value, _CONSTANT_FIELDS):
+        return "Annotate the parameter with cl.Constant."
+    return "Pass arrays, numbers, None, tensor maps, or tuples and frozen dataclasses of them."
+
+
+def members(name: str, annotation: object, value: Any) -> list[tuple[str, object, Any]]:
+    """The name, annotation and value of each member of a tuple or a frozen dataclass."""
+    cls = type(value)
+    if not isinstance(value, tuple) or hasattr(cls, "_fields"):
+        fields = value._asdict() if isinstance(value, tuple) else fields_of(value)
+        declared = hints.field_annotations(cls)
+        return [(f"{name}.{field}", declared.get(field), item) for field, item in fields.items()]
+    given = typing.get_args(annotation) if typing.get_origin(annotation) is tuple else ()
+    if len(given) != len(value) or Ellipsis in given:
+        given = (given[0] if Ellipsis in given else None,) * len(value)
+    return [(f"{name}[{at}]", *pair) for at, pair in enumerate(zip(given, value, strict=True))]
+
+
+def rebuilder(value: Any) -> tuple[type, tuple[str, ...] | None]:
+    cls = type(value)
+    return cls, None if isinstance(value, tuple) else tuple(fields_of(value))
+
+
+def rebuild(cls: Any, fields: tuple[str, ...] | None, items: Sequence[Any]) -> Any:
+    if fields is None:
+        return getattr(cls, "_make", tuple)(items)
+    return instance_with(cls, dict(zip(fields, items, strict=True)))
+
+
+def _split_aggregate(name: str, annotation: object, value: Any, values: list[Any], stream: int | None) -> Key:
+    keys = [
+        (_constant, _Constant(item))
+        if isinstance(item, _CONSTANT_FIELDS)
+        else _split(path, declared, item, values, stream)
+        for path, declared, item in members(name, annotation, value)
+    ]
+    return _aggregate, *rebuilder(value), *keys
+
+
+def _aggregate(cls: type, fields: tuple[str, ...] | None, *keys: Key) -> Any:
+    return rebuild(cls, fields, [build_parameter(key) for key in keys])
+
+
+def _scalar(value: object, declared: DType | None) -> tuple[DType, dtypes.Number]:
+    number = dtypes.host_number(value)
+    if number is None:
+        raise InvalidValueError(
+            f"it takes {f'a {declared}' if declared else 'a number'}, not {type(value).__name__}"
+        )
+    if declared is None:
+        own = dtypes.from_numpy(value.dtype) if isinstance(value, np.generic) else None
+        return own or literals.default_dtype(number), number
+    if not literals.fits(number, dtypes.uint64 if isinstance(declared, PointerDType) else declared):
+        raise InvalidValueError(f"{number!r} does not fit its type, {declared}")
+    return declared, number
+
+
+def _array_key(array: ArrayArgument) -> Key:
+    size = array.dtype.itemsize
+    if array.address % size:
+        raise InvalidValueError(f"its address is not a multiple of its elements' {size} bytes")
+    granule = WIDE_ACCESS_BYTES // size
+    low, high = array.element_span()
+    wide = max(high - low, 0, *array.shape, *map(abs, array.strides)) >= _INDEX_LIMIT
+    # For each axis: 0 for a unit stride, or else what the stride is a multiple of.
+    axes = tuple([0 if stride == 1 else 1 if stride % granule else granule for stride in array.strides])
+    return _array, array.dtype, wide, array.address % WIDE_ACCESS_BYTES == 0, axes
+
+
+def _array(dtype: DType, wide: bool, aligned: bool, axes: tuple[int, ...]) -> ArrayConstraint:
+    return ArrayConstraint(
+        dtype,
+        len(axes),
+        index_dtype=dtypes.int64 if wide else dtypes.int32,
+        stride_constant=[None if axis else 1 for axis in axes],
+        stride_divisible_by=[axis or 1 for axis in axes],
+        base_addr_divisible_by=WIDE_ACCESS_BYTES if aligned else 1,
+    )
+
+
+_CONSTANT_TYPES: dict[object, tuple[Any, Callable[[Any], Any]]] = {
+    bool: (bool | np.bool_, bool),
+    int: (int | np.integer, lambda value: value if isinstance(value, int) else int(value)),
+    float: (int | float | np.integer | np.floating, float),
+    str: (str, lambda value: value),
+}
+
+
+def checked_constant(annotation: object, value: Any) -> Any:
+    """The value of a Constant parameter, as the type in its brackets."""
+    wanted = next(iter(typing.get_args(annotation)), None)
+    if value is None or not isinstance(wanted, type) or wanted not in _CONSTANT_TYPES:
+        return value
+    accepted, convert = _CONSTANT_TYPES[wanted]
+    if not isinstance(value, accepted):
+        raise InvalidValueError(f"it is a Constant[{wanted.__name__}], but was given {type(value).__name__}")
+    return convert(value)
+
+
+class _Constant:
+    """Equal to another if the two would compile to the same code."""
+
+    __slots__ = ("identity", "value")
+
+    def __init__(self, value: object) -> None:
+        self.value, self.identity = value, _identity(value)
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self.identity == other.identity
+
+
+def _constant(constant: _Constant) -> object:
+    return constant.value
+
+
+def _identity(value: Any) -> Hashable:
+    cls = type(value)
+    if isinstance(value, np.generic):
+        return cls, value.tobytes()
+    if isinstance(value, float):
+        return cls, struct.pack("d", value)
+    if isinstance(value, tuple):
+        return cls, *map(_identity, value)
+    if is_frozen_dataclass(cls):
+        return cls, *map(_identity, fields_of(value).values())
+    if cls.__hash__ is None or hasattr(value, "__dlpack__"):
+        raise InvalidValueError(f"a {cls.__name__} can change, so it cannot be a Constant", "Use a tuple.")
+    return cls, value

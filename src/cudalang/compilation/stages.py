@@ -1,0 +1,140 @@
+"""The stages of a compilation, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cudalang.abi.plan import LaunchPlan
+from cudalang.backend import libnvvm, ptxas
+from cudalang.compilation.definition import KernelDefinition
+from cudalang.compilation.options import KernelOptions, Targets
+from cudalang.compilation.result import CompilationResult, Timings
+from cudalang.compilation.signature import KernelSignature, constants_of, declare_parameters
+from cudalang.errors import CudaLangError, InternalError, InvalidValueError, Location
+from cudalang.frontend.dependencies import Read
+from cudalang.frontend.kernel_body import deep_stack, evaluate_kernel
+from cudalang.ir.context import IRContext, issue_warning
+from cudalang.ir.nodes import Function
+from cudalang.isa.gates import SM90
+from cudalang.ops.semantics import DeviceSemantics
+from cudalang.passes.launch_plan import plan_launch
+
+_SYMBOL = re.compile(r"(?!__nv|(?:_|WARP_SZ|vprintf|malloc|free|__assertfail)$)[A-Za-z_]\w*", re.ASCII)
+
+
+class Lowered(NamedTuple):
+    """One signature's final HIR."""
+
+    signature: KernelSignature
+    function: Function
+    plan: LaunchPlan
+    reads: tuple[Read, ...]
+
+
+def build_hir(
+    definition: KernelDefinition,
+    signature: KernelSignature,
+    options: KernelOptions,
+    targets: Targets,
+    timings: Timings,
+) -> Lowered:
+    """The front end and the passes."""
+    symbol = _checked_symbol(signature.symbol) if signature.symbol else symbol_for(definition.name)
+    ctx = IRContext(
+        targets.arch, libnvvm.ptx_version(targets.arch), checked=options.checked, contract=options.contract
+    )
+    with _reported_at(definition.location, ctx), deep_stack(), ctx.activate():
+        bounds = options.launch_bounds(constants_of(definition, signature))
+        if bounds.block_in_cluster_count or bounds.max_blocks_per_cluster:
+            SM90.check("a kernel with clusters", ctx.target, ctx.ptx_version)
+        function = ctx.function = Function(definition.name, symbol, definition.location, bounds, ctx.region)
+        with timings.phase("frontend"):
+            definition.load_source()
+            arguments, parameters = declare_parameters(definition, signature)
+            reads = evaluate_kernel(ctx, DeviceSemantics(), definition.function, arguments, {})
+        with timings.phase("passes"):
+            for run_pass in ctx.passes:
+                run_pass(function)
+            plan = plan_launch(function, parameters, targets.gpu, options.restrict)
+    for warning in ctx.warnings:
+        issue_warning(*warning)
+    return Lowered(dataclasses.replace(signature, symbol=symbol), function, plan, reads)
+
+
+def build_cubin(
+    kernels: Sequence[Lowered], options: KernelOptions, targets: Targets, timings: Timings
+) -> CompilationResult:
+    """The back end."""
+    signatures, functions, plans, _ = zip(*kernels, strict=True)
+    with_lines = options.debug_info == "line"
+    with _reported_at(functions[0].location), deep_stack():
+        from cudalang.backend import export, ir2mlir  # loading MLIR takes a while
+
+        with timings.phase("mlir"):
+            mlir = ir2mlir.lower(functions, with_lines)
+        with timings.phase("export"):
+            nvvm_ir = export.export(mlir, targets.arch)
+        with timings.phase("libnvvm"):
+            ptx = libnvvm.compile_to_ptx(nvvm_ir, targets.arch, options.opt_level, options.contract)
+        with timings.phase("ptxas"):
+            assembly = ptxas.assemble(ptx, targets.gpu, _ptxas_flags(options))
+    _report(assembly, functions, options)
+    return CompilationResult(signatures, plans, nvvm_ir, ptx, timings, functions, mlir.text, assembly)
+
+
+def _ptxas_flags(options: KernelOptions) -> list[str]:
+    switches = {
+        "--generate-line-info": options.debug_info == "line",
+        "--fmad=false": not options.contract,
+        "--make-errors-visible-at-exit": options._make_errors_visible_at_exit,
+    }
+    return [f"-O{options.opt_level}", *(flag for flag, wanted in switches.items() if wanted)]
+
+
+def _report(assembly: ptxas.Assembly, functions: Sequence[Function], options: KernelOptions) -> None:
+    if options._ptx_compiler_verbose:
+        print(assembly.log, end="", file=sys.stderr)
+    for note in assembly.performance_notes():
+        issue_warning(f"ptxas: {note}", functions[0].location)
+    for function in functions:
+        used = assembly.resources(function.symbol)
+        if used.spill_store_bytes and options._warn_on_spills:
+            issue_warning(
+                f"{function.name} spills {used.spill_store_bytes} bytes of registers", function.location
+            )
+        if used.local_bytes and options._warn_on_local_memory_usage:
+            issue_warning(f"{function.name} uses {used.local_bytes} bytes of local memory", function.location)
+
+
+@contextlib.contextmanager
+def _reported_at(kernel: Location, ctx: IRContext | None = None) -> Iterator[None]:
+    """Give every error the place in the kernel where it arose."""
+    try:
+        yield
+    except CudaLangError as error:
+        error.location = error.location or (ctx and ctx.location) or kernel
+        raise
+    except Exception as error:
+        message = f"the compiler failed with {type(error).__name__}: {error}"
+        raise InternalError(
+            message, "This is a bug in cudalang.", (ctx and ctx.location) or kernel
+        ) from error
+
+
+def symbol_for(name: str) -> str:
+    """A name that PTX accepts and that no function of the toolchain has."""
+    plain = re.sub(r"\W", lambda match: f"_u{ord(match[0]):04x}", name.strip("<>"), flags=re.ASCII)
+    return plain if _SYMBOL.fullmatch(plain) else f"kernel_{plain}"
+
+
+def _checked_symbol(symbol: str) -> str:
+    if not isinstance(symbol, str) or not _SYMBOL.fullmatch(symbol):
+        raise InvalidValueError(
+            f"{symbol!r} cannot be a symbol: use a C identifier that the toolchain does not"
+        )
+    return symbol

@@ -1,0 +1,78 @@
+"""The CUDA driver, loaded on first use, with its errors as exceptions."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from cudalang.errors import LaunchError
+from cudalang.target import ComputeCapability
+
+_STICKY_ERRORS = ("ILLEGAL", "ASSERT", "LAUNCH_FAILED", "MISALIGNED", "INVALID_ADDRESS_SPACE", "INVALID_PC")
+
+
+@functools.cache
+def _load() -> Any:
+    """The initialised bindings, or the reason why there are none."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # each version of the bindings reports a missing library in its own way
+        return f"the NVIDIA driver could not be loaded ({str(error).partition(chr(10))[0]})"
+    return f"the NVIDIA driver reports {status.name}" if status else driver
+
+
+def has_gpu() -> bool:
+    return not isinstance(_load(), str)
+
+
+def api() -> Any:
+    driver = _load()
+    if isinstance(driver, str):
+        raise LaunchError(
+            f"there is no usable GPU: {driver}",
+            "Install NVIDIA's driver, version 580 or later, or launch on cl.Simulator().",
+        )
+    return driver
+
+
+def check(result: tuple[Any, ...], action: str = "a call of the CUDA driver") -> Any:
+    """The value that a driver call returned after its status."""
+    status = result[0]
+    if status:
+        explanation = api().cuGetErrorString(status)[1].decode()
+        is_sticky = any(word in status.name for word in _STICKY_ERRORS)
+        hint = (
+            "A kernel has crashed. To find the line, use checked=True or cl.Simulator()."
+            if is_sticky
+            else None
+        )
+        raise LaunchError(f"{action} failed with {status.name}: {explanation}", hint)
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def current_device() -> int:
+    """The device of this thread's context, or else the first."""
+    status, device = api().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+@functools.cache
+def attribute(device: int, name: str) -> int:
+    """One of the CU_DEVICE_ATTRIBUTE values."""
+    key = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(api().cuDeviceGetAttribute(key, device)))
+
+
+def compute_capability(device: int) -> ComputeCapability:
+    return ComputeCapability(
+        *(attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    )
+
+
+def device_of_address(address: int) -> int | None:
+    """The GPU that owns an address, if the driver knows it."""
+    key = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, device = api().cuPointerGetAttribute(key, address)
+    return None if status else int(device)

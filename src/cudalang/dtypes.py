@@ -1,0 +1,212 @@
+"""Data types, and exact host arithmetic on their values."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cudalang.errors import TypeCheckingError
+
+Number = bool | int | float
+
+
+class MemorySpace(enum.Enum):
+    """Where a pointer points. The values are NVVM's address spaces."""
+
+    GENERIC = 0
+    GLOBAL = 1
+    SHARED = 3
+    CONSTANT = 4
+    LOCAL = 5
+    TENSOR = 6
+    SHARED_CLUSTER = 7
+
+
+class Kind(enum.Enum):
+    BOOL = enum.auto()
+    SIGNED = enum.auto()
+    UNSIGNED = enum.auto()
+    FLOAT = enum.auto()
+    STORAGE = enum.auto()  # floats that can be converted and moved, but have no arithmetic
+    OPAQUE = enum.auto()
+    POINTER = enum.auto()
+
+
+class FloatFormat(NamedTuple):
+    precision: int  # significand bits, counting the hidden one
+    min_exponent: int  # of the smallest normal number
+    largest: float
+    saturates: bool = False
+
+
+class DType:
+    """The type of a scalar. Calling it converts a number, as a cast does."""
+
+    def __init__(self, name: str, bitwidth: int, kind: Kind, format: FloatFormat | None = None) -> None:
+        self.name = name
+        self.bitwidth = bitwidth
+        self.kind = kind
+        self.format = format
+        self.is_bool = kind is Kind.BOOL
+        self.is_integer = kind in (Kind.SIGNED, Kind.UNSIGNED)
+        self.is_signed_integer = kind is Kind.SIGNED
+        self.is_float = kind is Kind.FLOAT
+        self.is_arithmetic = self.is_bool or self.is_integer or self.is_float
+        self.is_number = self.is_arithmetic or kind is Kind.STORAGE
+        self.itemsize = max(bitwidth // 8, 1)
+        # The range of a bool or an integer.
+        self.min = -(1 << (bitwidth - 1)) if self.is_signed_integer else 0
+        self.max = 1 if self.is_bool else self.min + (1 << bitwidth) - 1
+
+    def __call__(self, value: Any, /) -> Any:
+        if hasattr(value, "__cudalang_cast__"):
+            return value.__cudalang_cast__(self)
+        number = host_number(value)
+        if number is None or not self.is_number:
+            raise TypeCheckingError(f"cannot convert {value!r} to {self}")
+        return numpy_dtype(self).type(cast_number(number, self))
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_named, (self.name,)
+
+
+class PointerDType(DType):
+    """The type of a pointer. `pointee` is None for an opaque one."""
+
+    def __init__(self, pointee: DType | None, memory_space: MemorySpace) -> None:
+        narrow = memory_space in (MemorySpace.SHARED, MemorySpace.SHARED_CLUSTER, MemorySpace.TENSOR)
+        name = f"pointer[{pointee or 'opaque'}, {memory_space.name}]"
+        super().__init__(name, 32 if narrow else 64, Kind.POINTER)
+        self.pointee = pointee
+        self.memory_space = memory_space
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pointer_to, (self.pointee, self.memory_space)
+
+
+_POINTER_DTYPES: dict[tuple[DType | None, MemorySpace], PointerDType] = {}
+
+
+def pointer_to(pointee: DType | None, memory_space: MemorySpace = MemorySpace.GENERIC) -> PointerDType:
+    """The one `PointerDType` for these arguments: dtypes compare by identity."""
+    key = (pointee, memory_space)
+    return _POINTER_DTYPES.get(key) or _POINTER_DTYPES.setdefault(key, PointerDType(*key))
+
+
+bool_ = DType("bool_", 8, Kind.BOOL)
+int8 = DType("int8", 8, Kind.SIGNED)
+int16 = DType("int16", 16, Kind.SIGNED)
+int32 = DType("int32", 32, Kind.SIGNED)
+int64 = DType("int64", 64, Kind.SIGNED)
+uint8 = DType("uint8", 8, Kind.UNSIGNED)
+uint16 = DType("uint16", 16, Kind.UNSIGNED)
+uint32 = DType("uint32", 32, Kind.UNSIGNED)
+uint64 = DType("uint64", 64, Kind.UNSIGNED)
+float16 = DType("float16", 16, Kind.FLOAT, FloatFormat(11, -14, 65504.0))
+bfloat16 = DType("bfloat16", 16, Kind.FLOAT, FloatFormat(8, -126, (2 - 2**-7) * 2.0**127))
+float32 = DType("float32", 32, Kind.FLOAT, FloatFormat(24, -126, (2 - 2**-23) * 2.0**127))
+float64 = DType("float64", 64, Kind.FLOAT, FloatFormat(53, -1022, (2 - 2**-52) * 2.0**1023))
+tfloat32 = DType("tfloat32", 32, Kind.STORAGE, FloatFormat(11, -126, (2 - 2**-10) * 2.0**127))
+float8_e4m3fn = DType("float8_e4m3fn", 8, Kind.STORAGE, FloatFormat(4, -6, 448.0, saturates=True))
+float8_e5m2 = DType("float8_e5m2", 8, Kind.STORAGE, FloatFormat(3, -14, 57344.0, saturates=True))
+float8_e8m0fnu = DType("float8_e8m0fnu", 8, Kind.STORAGE, FloatFormat(1, -127, 2.0**127, saturates=True))
+float4_e2m1fn = DType("float4_e2m1fn", 4, Kind.STORAGE, FloatFormat(2, 0, 6.0, saturates=True))
+mbarrier = DType("mbarrier", 64, Kind.OPAQUE)
+cluster_launch_control_token = DType("cluster_launch_control_token", 128, Kind.OPAQUE)
+
+DTYPES = {dtype.name: dtype for dtype in list(globals().values()) if isinstance(dtype, DType)}
+SIGNED_OF_WIDTH = {8: int8, 16: int16, 32: int32, 64: int64}
+UNSIGNED_OF_WIDTH = {8: uint8, 16: uint16, 32: uint32, 64: uint64}
+
+
+def dtype_named(name: str) -> DType:
+    return DTYPES[name]
+
+
+def from_foreign_name(name: str) -> DType | None:
+    """The dtype that NumPy, ml_dtypes and torch call `name`, if we have it."""
+    dtype = bool_ if name == "bool" else DTYPES.get(name)
+    return dtype if dtype is not None and dtype.is_number else None
+
+
+@functools.cache
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    return from_foreign_name(dtype.name) if dtype.isnative else None
+
+
+@functools.cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    """The NumPy type that holds the values of a number type."""
+    name = "float32" if dtype is tfloat32 else dtype.name
+    if hasattr(np, name):
+        return np.dtype(getattr(np, name))
+    import ml_dtypes
+
+    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return found
+
+
+def host_number(value: object) -> Number | None:
+    """`value` as a plain Python number, or None if it is no number."""
+    if isinstance(value, np.generic):
+        value = value.item() if from_numpy(value.dtype) else None
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, float) else None
+
+
+def cast_number(value: Number, dtype: DType) -> Number:
+    """Convert as the device does: integers wrap, floats round to nearest even, float to integer saturates."""
+    if dtype.is_bool:
+        return bool(value)
+    if dtype.format is not None:
+        return _round_to_format(value, dtype, dtype.format)
+    if not isinstance(value, float):
+        return (value - dtype.min) % (1 << dtype.bitwidth) + dtype.min
+    return 0 if math.isnan(value) else int(min(max(value, dtype.min), dtype.max))
+
+
+def _round_to_format(value: Number, dtype: DType, format: FloatFormat) -> float:
+    if isinstance(value, float) and math.isnan(value):
+        return format.largest if dtype is float4_e2m1fn else value  # it has no NaN
+    if dtype is float8_e8m0fnu:  # it has no sign and no zero
+        value = max(abs(value), 2.0**format.min_exponent)
+    if value == 0:
+        return float(value)
+    rounded = math.inf
+    if abs(value) != math.inf:
+        # Exact rational arithmetic: going through a wider float first would round twice.
+        numerator, denominator = abs(value).as_integer_ratio()
+        exponent = max(numerator.bit_length() - denominator.bit_length(), format.min_exponent)
+        unit = exponent - format.precision + 1
+        divisor = denominator << max(unit, 0)
+        units, rest = divmod(numerator << max(-unit, 0), divisor)
+        units += 2 * rest > divisor or (2 * rest == divisor and units % 2 == 1)
+        if units.bit_length() + unit <= 1024:
+            rounded = math.ldexp(units, unit)
+    if rounded > format.largest:
+        rounded = format.largest if format.saturates else math.inf
+    return -rounded if value < 0 else rounded
+
+
+def to_bits(value: Number, dtype: DType) -> int:
+    """The unsigned integer with the bits of a value of `dtype`."""
+    if dtype.format is None:
+        return int(value) % (1 << dtype.bitwidth)
+    return int.from_bytes(np.array(value, numpy_dtype(dtype)).tobytes(), "little")
+
+
+def from_bits(bits: int, dtype: DType) -> Number:
+    if dtype.format is None:
+        return cast_number(bits, dtype)
+    with np.errstate(invalid="ignore"):
+        return float(np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), numpy_dtype(dtype))[0])

@@ -1,0 +1,1 @@
+"""The public names of each hardware area."""

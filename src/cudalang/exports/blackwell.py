@@ -1,0 +1,3 @@
+"""Public names: tcgen05."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Public names: clusters and bulk copies."""
+
+__all__: list[str] = []

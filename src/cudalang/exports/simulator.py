@@ -1,0 +1,3 @@
+"""Public names: the simulator."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Public names: the tensor cores up to Hopper."""
+
+__all__: list[str] = []

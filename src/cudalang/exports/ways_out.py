@@ -1,0 +1,3 @@
+"""Public names: inline PTX, raw intrinsics and libdevice."""
+
+__all__: list[str] = []

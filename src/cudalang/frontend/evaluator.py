@@ -1,0 +1,200 @@
+"""The evaluator's state and core steps. The other modules register a handler for each kind of node."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from cudalang import dtypes
+from cudalang.errors import Location, RecursionLimitError, TypeCheckingError, UnsupportedSyntaxError
+from cudalang.frontend.dependencies import MISSING, Dependencies
+from cudalang.frontend.joins import Join, PathEnded, Target
+from cudalang.frontend.scopes import Binding, Frame, Scope, State, Unusable
+from cudalang.ir import build
+from cudalang.ir.context import IRContext
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import RuntimeValue, Semantics
+
+MAX_STATEMENTS = 500_000  # evaluated for one kernel, after inlining and unrolling
+
+Node = ast.expr | ast.stmt
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+_HANDLERS: dict[type, Callable[[Evaluator, Any], Any]] = {}
+
+_REFUSED: dict[type, tuple[str, str | None]] = {
+    ast.AsyncFor: ("`async for`", None),
+    ast.AsyncFunctionDef: ("`async def`", None),
+    ast.AsyncWith: ("`async with`", None),
+    ast.Await: ("`await`", None),
+    ast.ClassDef: ("a class definition", "Define the class outside the kernel."),
+    ast.Global: ("`global`", "Globals are compile-time values. Write results to an array."),
+    ast.Import: ("`import`", "Import outside the kernel."),
+    ast.ImportFrom: ("`import`", "Import outside the kernel."),
+    ast.Match: ("`match`", "Use `if` and `elif`."),
+    ast.Raise: ("`raise`", "Use `assert` at run time, or cl.static_assert at compile time."),
+    ast.Set: ("a set", "Use a tuple."),
+    ast.SetComp: ("a set comprehension", "Use a tuple."),
+    ast.TryStar: ("`except*`", None),
+    ast.Yield: ("`yield` here", "It can be a statement of a @contextmanager function, outside loops."),
+    ast.YieldFrom: ("`yield from`", None),
+}
+
+
+def handles(*node_types: type) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
+        _HANDLERS.update(dict.fromkeys(node_types, handler))
+        return handler
+
+    return register
+
+
+class Evaluator:
+    frame: Frame
+
+    def __init__(self, ctx: IRContext, semantics: Semantics) -> None:
+        self.ctx = ctx
+        self.semantics = semantics
+        self.dependencies = Dependencies()
+        self.state: State = {}
+        self.depth = 0  # of inlined calls
+        self.under_construction: dict[int, object] = {}  # dataclasses in __post_init__, with its region
+        self._statements = 0
+
+    def locate(self, node: Node) -> None:
+        """Attribute the operations and errors that follow to `node`."""
+        frame = self.frame
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        file = frame.scope.function.__code__.co_filename
+        self.ctx.location = Location(file, node.lineno, frame.name, node.col_offset, end, frame.caller)
+
+    def execute(self, statements: Iterable[ast.stmt]) -> None:
+        for statement in statements:
+            self.count_statement()
+            _HANDLERS.get(type(statement), _refuse)(self, statement)
+
+    def count_statement(self) -> None:
+        self._statements += 1
+        if self._statements > MAX_STATEMENTS:
+            raise RecursionLimitError(
+                f"the kernel has more than {MAX_STATEMENTS:,} statements after inlining and unrolling",
+                "Use a run-time loop, or compute compile-time values in a @cl.static_def function.",
+            )
+
+    def evaluate_unused(self, node: ast.expr) -> object:
+        """Evaluate an expression whose value may be `Unusable`."""
+        return _HANDLERS.get(type(node), _refuse)(self, node)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        value = _HANDLERS.get(type(node), _refuse)(self, node)
+        if isinstance(value, Unusable):
+            self.locate(node)
+            raise value.error()
+        return self.lift(value) if isinstance(value, np.generic) else value
+
+    def lift(self, value: object) -> object:
+        """A NumPy scalar as a typed constant."""
+        if isinstance(value, np.generic) and (dtype := dtypes.from_numpy(value.dtype)) is not None:
+            return self.semantics.wrap(build.constant(value.item(), dtype))
+        return value
+
+    def assign(self, name: str, value: object) -> None:
+        if isinstance(value, RuntimeValue):
+            value.adopt_name(name)
+        scope = self.frame.scope.owner_of(name)
+        assert scope is not None
+        self.state[scope, name] = Binding(value, self.ctx.location)
+
+    def look_up(self, name: str) -> object:
+        """A variable's value, or MISSING if there is no such name."""
+        scope = self.frame.scope
+        owner = scope.owner_of(name)
+        if owner is None:
+            return self._look_up_outside(scope, name)
+        binding = self.state.get((owner, name)) or owner.final.get(name)
+        if binding is None:
+            return Unusable(f"'{name}' is read before it is assigned")
+        binding.was_read = True
+        return binding.value
+
+    def _look_up_outside(self, scope: Scope, name: str) -> object:
+        function = scope.function
+        free_names = function.__code__.co_freevars
+        if name in free_names and function.__closure__:
+            return self.dependencies.read_cell(function.__closure__[free_names.index(name)], name)
+        if scope.is_library:
+            value = function.__globals__.get(name, MISSING)
+        else:
+            value = self.dependencies.read_global(function.__globals__, name)
+        return function.__builtins__.get(name, MISSING) if value is MISSING else value
+
+    def leave_scope(self, scope: Scope) -> None:
+        """Stop merging and carrying a finished scope's variables, unless a closure may still assign them."""
+        for name in scope.names - scope.nonlocal_names:
+            if (binding := self.state.pop((scope, name), None)) is not None:
+                scope.final[name] = binding
+
+    def branch(
+        self, condition: bool | Value, then: Callable[[], object], otherwise: Callable[[], object]
+    ) -> Any:
+        """Evaluate the arm that a compile-time condition picks, or both and merge their results."""
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        op = self.ctx.append_structured("if", (condition,), 2)
+        join, entry = Join(self.ctx, self.semantics.wrap, op), self.state
+        for self.ctx.region, arm in zip(op.regions, (then, otherwise), strict=True):
+            self.state = dict(entry)
+            self.run_path(arm, join, "yield")
+        return self.resolve(join)
+
+    def block(self, opcode: str, body: Callable[[Join], object], exit: str, **attributes: object) -> Any:
+        """Evaluate `body` in a region that it may leave early, by jumping to the join that it is given."""
+        op = self.ctx.append_structured(opcode, **attributes)
+        join = Join(self.ctx, self.semantics.wrap, op)
+        self.ctx.region = op.regions[0]
+        self.run_path(lambda: body(join), join, exit)
+        return self.resolve(join)
+
+    def run_path(self, body: Callable[[], object], target: Target, opcode: str) -> None:
+        """Evaluate `body`, then jump to `target` unless it has jumped elsewhere."""
+        try:
+            result = body()
+        except PathEnded:
+            return
+        target.arrive(opcode, self.state, result)
+
+    def resolve(self, join: Join) -> Any:
+        self.ctx.location = join.op.location
+        self.state, result = join.resolve()
+        return result
+
+    def jump(self, target: Target, opcode: str, result: object = None) -> NoReturn:
+        target.arrive(opcode, self.state, result)
+        raise PathEnded
+
+    def run_cleanups(self, depth: int) -> None:
+        """Leave the frame's `with` statements, down to `depth`, on a path that jumps out of them."""
+        frame, location = self.frame, self.ctx.location
+        entered = frame.cleanups
+        try:
+            for count in reversed(range(depth, len(entered))):
+                frame.cleanups = entered[:count]
+                entered[count]()
+        finally:
+            frame.cleanups = entered
+        self.ctx.location = location
+
+
+def _refuse(ev: Evaluator, node: Node) -> NoReturn:
+    what, hint = _REFUSED.get(type(node), (type(node).__name__, None))
+    ev.locate(node)
+    raise UnsupportedSyntaxError(f"{what} is not supported in a kernel", hint)
+
+
+def immutable_error(what: str) -> TypeCheckingError:
+    return TypeCheckingError(
+        f"{what} cannot be changed in a kernel",
+        "Build a new value and assign it, or keep changing data in a cl.local_array.",
+    )

@@ -1,0 +1,218 @@
+"""The places where paths meet: after a structured operation, and at the head of a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from cudalang.errors import Location
+from cudalang.frontend.scopes import Binding, State, Unusable, Variable
+from cudalang.frontend.structure import (
+    Carried,
+    MismatchError,
+    as_dtype,
+    decompose,
+    hir_value,
+    identical,
+    is_number,
+)
+from cudalang.ir import facts, literals
+from cudalang.ir.context import IRContext
+from cudalang.ir.nodes import Operation, Region, Value
+
+Wrap = Callable[[Value], object]
+
+
+class PathEnded(BaseException):
+    """Control has jumped elsewhere, so the rest of the region is not evaluated."""
+
+
+class Edge(NamedTuple):
+    region: Region
+    state: State
+    result: object
+    opcode: str
+    location: Location | None
+    operands: list[Value]
+
+
+def _line(location: Location | None) -> str:
+    return location.brief() if location else "an earlier line"
+
+
+class Target:
+    """Collects the paths that jump to one place. Their regions stay open until all are known."""
+
+    def __init__(self, ctx: IRContext, wrap: Wrap) -> None:
+        self.ctx = ctx
+        self.wrap = wrap
+        self.edges: list[Edge] = []
+
+    def arrive(self, opcode: str, state: State, result: object = None) -> None:
+        self.edges.append(Edge(self.ctx.region, state, result, opcode, self.ctx.location, []))
+
+    def _close(self, op: Operation) -> None:
+        for edge in self.edges:
+            edge.region.operations.append(
+                Operation(edge.opcode, edge.operands, {"target": op}, edge.location)
+            )
+
+
+class Join(Target):
+    """The point after `op`. What differs between the paths to it becomes a result of `op`."""
+
+    def __init__(self, ctx: IRContext, wrap: Wrap, op: Operation) -> None:
+        super().__init__(ctx, wrap)
+        self.op = op
+        self.outside = ctx.region
+
+    def resolve(self) -> tuple[State, object]:
+        """Continue after `op`, with the merged variables and result."""
+        self.ctx.region = self.outside
+        if not self.edges:
+            raise PathEnded
+        first = self.edges[0]
+        if len(self.edges) == 1:
+            if self.op.opcode in ("block", "call") and first.region is self.op.regions[0]:
+                self.outside.operations[-1:] = first.region.operations  # nothing left early
+            else:
+                self._close(self.op)
+            return first.state, first.result
+        variables = dict.fromkeys(variable for edge in self.edges for variable in edge.state)
+        state = {variable: self._merge_variable(variable) for variable in variables}
+        results = [Binding(edge.result, edge.location) for edge in self.edges]
+        result = self._merge_bindings("the result", results).value
+        self._close(self.op)
+        return state, result
+
+    def _merge_variable(self, variable: Variable) -> Binding:
+        bindings = [edge.state[variable] for edge in self.edges if variable in edge.state]
+        name = variable[1]
+        if len(bindings) < len(self.edges):
+            where = bindings[0].location
+            problem = f"'{name}' is assigned at {_line(where)}, but not on every path that leads here"
+            return Binding(Unusable(problem, "Give it a value before the branch or loop."), where)
+        if all(binding is bindings[0] for binding in bindings):
+            return bindings[0]
+        return self._merge_bindings(f"'{name}'", bindings)
+
+    def _merge_bindings(self, subject: str, bindings: list[Binding]) -> Binding:
+        for binding in bindings:
+            if isinstance(binding.value, Unusable):
+                return Binding(binding.value, binding.location)
+        try:
+            merged = self._merge([binding.value for binding in bindings])
+        except MismatchError as mismatch:
+            lines = " and ".join(dict.fromkeys(_line(binding.location) for binding in bindings))
+            first, second = mismatch.types()
+            merged = Unusable(
+                f"{subject} is {first} on one path and {second} on another ({lines})", mismatch.hint()
+            )
+        else:
+            for binding in bindings:
+                binding.was_read = True
+        return Binding(merged, bindings[-1].location)
+
+    def _merge(self, values: Sequence[Any]) -> object:
+        first = values[0]
+        if all(identical(first, value) for value in values[1:]):
+            return first
+        if is_number(first):
+            return self._merge_numbers(values)
+        composites = []
+        for edge, value in zip(self.edges, values, strict=True):
+            self.ctx.region = edge.region
+            composite = None if is_number(value) else decompose(value)
+            self.ctx.region = self.outside
+            if composite is None or (composites and composite.key != composites[0].key):
+                raise MismatchError(first, value if composites else next(v for v in values if v is not first))
+            composites.append(composite)
+        children = zip(*(composite.children for composite in composites), strict=True)
+        return composites[0].rebuild([self._merge(alternatives) for alternatives in children])
+
+    def _merge_numbers(self, numbers: Sequence[Any]) -> object:
+        typed = next(filter(None, map(hir_value, numbers)), None)
+        for number in numbers:
+            if not is_number(number) or (typed is None and type(number) is not type(numbers[0])):
+                raise MismatchError(numbers[0], number)
+        dtype = typed.dtype if typed else literals.default_dtype(*numbers)
+        values = [as_dtype(number, dtype, typed or numbers[0]) for number in numbers]
+        if all(identical(values[0], value) for value in values[1:]):
+            result = values[0]
+        else:
+            result = self.op.add_result(dtype)
+            facts.infer_choice(values, result)
+            for edge, value in zip(self.edges, values, strict=True):
+                edge.operands.append(value)
+        return result if isinstance(numbers[0], Value) else self.wrap(result)
+
+
+class LoopHead(Target):
+    """The start of each iteration. It carries the variables that the body may assign."""
+
+    def __init__(self, ctx: IRContext, wrap: Wrap, state: State, assigned: Sequence[Variable]) -> None:
+        super().__init__(ctx, wrap)
+        self.initial: list[Value] = []
+        self._where = _line(ctx.location)
+        self._entry = state
+        self._assigned = assigned
+        self._carried: dict[Variable, tuple[Carried, slice]] = {}
+        self._unusable: dict[Variable, Unusable] = {}
+        self._inside: State = {}
+        for variable in assigned:
+            binding = state.get(variable)
+            if binding is not None and not isinstance(binding.value, Unusable):
+                binding.was_read = True
+                first = len(self.initial)
+                carried = Carried(binding.value, self.initial)
+                self._carried[variable] = carried, slice(first, len(self.initial))
+
+    def enter(self, arguments: list[Value]) -> State:
+        self._inside = self.state_from(arguments)
+        return dict(self._inside)
+
+    def state_from(self, values: list[Value]) -> State:
+        """The variables, given the carried values at the head of the loop or after it."""
+        state = dict(self._entry)
+        for variable in self._assigned:
+            if variable in self._carried:
+                carried, leaves = self._carried[variable]
+                value = self._unusable.get(variable) or carried.rebuild(iter(values[leaves]), self.wrap)
+                state[variable] = Binding(value, state[variable].location)
+            elif variable not in state:
+                problem = f"'{variable[1]}' may have no value here: only the loop at {self._where} assigns it"
+                state[variable] = Binding(Unusable(problem, "Give it a value before the loop."), None)
+        return state
+
+    def resolve(self, op: Operation, arguments: list[Value]) -> None:
+        for edge in self.edges:
+            self.ctx.region = edge.region
+            for variable, (carried, leaves) in self._carried.items():
+                edge.operands.extend(self._next_leaves(variable, carried, edge) or arguments[leaves])
+        self._close(op)
+
+    def _next_leaves(self, variable: Variable, carried: Carried, edge: Edge) -> list[Value] | None:
+        head, binding = self._inside[variable], edge.state.get(variable)
+        if binding is head:
+            return None
+        if binding is None:
+            problem = Unusable(f"'{variable[1]}' is deleted in the loop")
+        elif isinstance(binding.value, Unusable):
+            problem = binding.value
+        else:
+            try:
+                binding.was_read = True
+                return carried.leaves_of(binding.value)
+            except MismatchError as mismatch:
+                before, after = mismatch.types()
+                problem = Unusable(
+                    f"'{variable[1]}' is {before} before the loop ({_line(head.location)}), "
+                    f"but becomes {after} inside it ({_line(binding.location)})",
+                    mismatch.hint(),
+                )
+        if head.was_read:
+            self.ctx.location = (binding and binding.location) or edge.location
+            raise problem.error()
+        # No iteration reads what the last one left, so only a use after the loop is an error.
+        head.value = self._unusable[variable] = problem
+        return None

@@ -1,0 +1,70 @@
+"""The front end's entry point."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType
+from typing import Any
+
+from cudalang.errors import RecursionLimitError
+from cudalang.frontend import calls, loops, managers, python_functions, statements  # noqa: F401 (they register)
+from cudalang.frontend.dependencies import Read
+from cudalang.frontend.evaluator import Evaluator
+from cudalang.frontend.inlining import inline
+from cudalang.frontend.joins import PathEnded
+from cudalang.ir.context import IRContext
+from cudalang.ir.protocol import Semantics
+
+_STACK_FRAMES = 6000  # an inlined call or a nested `if` takes a dozen or more of Python's own frames
+
+
+class _DeepStack:
+    """Raises Python's recursion limit while any thread compiles."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._original = 0
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if self._users == 0:
+                self._original = sys.getrecursionlimit()
+                sys.setrecursionlimit(self._original + _STACK_FRAMES)
+            self._users += 1
+        try:
+            yield
+        except RecursionError:
+            raise RecursionLimitError(
+                "the kernel's calls, branches or expressions are nested too deeply"
+            ) from None
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    sys.setrecursionlimit(self._original)
+
+
+deep_stack = _DeepStack()
+
+
+def evaluate_kernel(
+    ctx: IRContext,
+    semantics: Semantics,
+    function: FunctionType,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> tuple[Read, ...]:
+    """Emit the body of `function` into `ctx`. Returns the Python state that the code depends on."""
+    ev = Evaluator(ctx, semantics)
+    ctx.call = functools.partial(calls.call, ev)
+    ctx.location = None
+    with contextlib.suppress(PathEnded):  # the kernel never finishes
+        inline(ev, function, arguments, keywords)
+        ctx.append("return")
+    return ev.dependencies.freeze()

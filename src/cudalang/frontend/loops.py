@@ -1,0 +1,133 @@
+"""`for` and `while`. A range or a condition gives a run-time loop; any other iterable is unrolled."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from cudalang.frontend import operators, syntax
+from cudalang.frontend.assignment import assign_to
+from cudalang.frontend.evaluator import Evaluator, handles
+from cudalang.frontend.expressions import condition
+from cudalang.frontend.joins import Join, LoopHead, Target
+from cudalang.frontend.scopes import LoopTargets
+from cudalang.ir import facts
+from cudalang.ir.nodes import Operation, Value
+from cudalang.ir.protocol import LoopRange
+
+Loop = ast.For | ast.While
+
+
+def _with_else(ev: Evaluator, node: Loop, run_loop: Callable[[Target | None], None]) -> None:
+    """Run a loop and then its `else`, inside a block that `break` leaves."""
+
+    def run(on_break: Join | None = None) -> None:
+        run_loop(on_break)
+        ev.execute(node.orelse)
+
+    ev.locate(node)
+    if syntax.loop_facts(node).breaks:
+        ev.block("block", run, "yield")
+    else:
+        run()
+
+
+def _run_body(ev: Evaluator, node: Loop, on_break: Target | None, on_continue: Target | None) -> None:
+    frame = ev.frame
+    frame.loops.append(LoopTargets(on_break, on_continue, len(frame.cleanups)))
+    try:
+        ev.execute(node.body)
+    finally:
+        frame.loops.pop()
+
+
+def _loop_head(ev: Evaluator, node: Loop) -> LoopHead:
+    scope = ev.frame.scope
+    assigned = [(scope.owner_of(name) or scope, name) for name in sorted(syntax.loop_facts(node).assigned)]
+    # Any call in the body may reach a closure that assigns a nonlocal variable.
+    assigned += [(owner, name) for owner, name in ev.state if name in owner.nonlocal_names]
+    return LoopHead(ev.ctx, ev.semantics.wrap, ev.state, list(dict.fromkeys(assigned)))
+
+
+def _evaluate_iteration(ev: Evaluator, op: Operation, head: LoopHead, body: Callable[[], None]) -> None:
+    outside, region = ev.ctx.region, op.regions[0]
+    carried = [Value(value.dtype, op) for value in head.initial]
+    region.arguments += carried
+    ev.ctx.region = region
+    ev.state = head.enter(carried)
+    ev.run_path(body, head, "continue")
+    head.resolve(op, carried)
+    ev.ctx.region, ev.ctx.location = outside, op.location
+
+
+@handles(ast.For)
+def _for(ev: Evaluator, node: ast.For) -> None:
+    iterable = ev.evaluate(node.iter)
+    ev.locate(node.iter)
+    if isinstance(iterable, range):
+        iterable = LoopRange(iterable.start, iterable.stop, iterable.step)
+    if isinstance(iterable, LoopRange):
+        bounds = ev.semantics.loop_bounds(iterable)
+        _with_else(ev, node, lambda on_break: _count(ev, node, bounds, iterable.unroll, on_break))
+    else:
+        items = operators.iterate(ev, iterable)
+        _with_else(ev, node, lambda on_break: _unroll(ev, node, items, on_break))
+
+
+def _count(
+    ev: Evaluator,
+    node: ast.For,
+    bounds: tuple[Value, Value, Value],
+    unroll: int | None,
+    on_break: Target | None,
+) -> None:
+    head = _loop_head(ev, node)
+    op = ev.ctx.append_structured("for", (*bounds, *head.initial), unroll=unroll)
+    index = Value(bounds[0].dtype, op)
+    facts.infer_induction(*bounds, index)
+    op.regions[0].arguments.append(index)
+
+    def body() -> None:
+        assign_to(ev, node.target, ev.semantics.wrap(index))
+        _run_body(ev, node, on_break, head)
+
+    _evaluate_iteration(ev, op, head, body)
+    ev.state = head.state_from([op.add_result(value.dtype) for value in head.initial])
+
+
+def _unroll(ev: Evaluator, node: ast.For, items: list[Any], on_break: Target | None) -> None:
+    for item in items:
+        assign_to(ev, node.target, item)
+        if syntax.loop_facts(node).continues:
+            ev.block("block", lambda on_continue: _run_body(ev, node, on_break, on_continue), "yield")
+        else:
+            _run_body(ev, node, on_break, None)
+
+
+@handles(ast.While)
+def _while(ev: Evaluator, node: ast.While) -> None:
+    def run_loop(on_break: Target | None) -> None:
+        head = _loop_head(ev, node)
+        op = ev.ctx.append_structured("loop", head.initial)
+        finished = Join(ev.ctx, ev.semantics.wrap, op)
+
+        def body() -> None:
+            ev.branch(condition(ev, node.test), lambda: None, lambda: ev.jump(finished, "break"))
+            _run_body(ev, node, on_break, head)
+
+        _evaluate_iteration(ev, op, head, body)
+        ev.resolve(finished)
+
+    _with_else(ev, node, run_loop)
+
+
+@handles(ast.Break, ast.Continue)
+def _leave_iteration(ev: Evaluator, node: ast.Break | ast.Continue) -> None:
+    loop = ev.frame.loops[-1]
+    target = loop.on_break if isinstance(node, ast.Break) else loop.on_continue
+    assert target is not None
+    ev.locate(node)
+    ev.run_cleanups(loop.cleanup_depth)
+    # In an unrolled loop, `continue` leaves the block around one iteration.
+    ev.jump(target, "continue" if isinstance(target, LoopHead) else "break")

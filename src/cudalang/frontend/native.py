@@ -1,0 +1,83 @@
+"""Decides which callables run as plain Python at compile time, and runs them."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from cudalang.dtypes import DType
+from cudalang.errors import CudaLangError, InvalidValueError, TypeCheckingError
+
+# These packages are written in the language, so their functions are inlined like the user's.
+_LANGUAGE_PACKAGES = ("cudalang.lib", "cudalang.pipeline", "cudalang.kernels", "cudalang.tile")
+
+_PURE_BUILTINS = frozenset(
+    getattr(builtins, name)
+    for name in "abs bin bool callable chr dict divmod float format hex int isinstance issubclass max min oct "
+    "ord pow repr round slice sorted str type".split()
+)
+_PURE_MODULES = ("math",)
+_IMMUTABLE_TYPES = (int, float, str, bytes, tuple, range, frozenset, slice, np.generic)
+_READING_METHODS = ("copy", "count", "get", "index", "item", "items", "keys", "tolist", "values")
+
+
+def is_compiler_code(function: object) -> bool:
+    """A builtin, or another function or class of cudalang's that is not written in the language."""
+    if isinstance(function, FunctionType) and hasattr(function, "__cudalang_builtin__"):
+        return bool(function.__cudalang_builtin__)
+    module = getattr(function, "__module__", None) if isinstance(function, FunctionType | type) else None
+    return module is not None and module.startswith("cudalang.") and not module.startswith(_LANGUAGE_PACKAGES)
+
+
+def is_inlined(function: object) -> bool:
+    """A Python function that the front end evaluates, as opposed to one of a C or compiler type."""
+    if not isinstance(function, FunctionType) or is_compiler_code(function):
+        return False
+    return function.__module__ != "enum" and not is_generated(function)
+
+
+def is_generated(function: object) -> bool:
+    """A method that `dataclass` or `namedtuple` wrote."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename == "<string>" and function.__name__.startswith("__")  # type: ignore[attr-defined]
+
+
+def is_pure(function: Any) -> bool:
+    """Whether calling it once at compile time is the same as calling it in every thread."""
+    if isinstance(function, DType | np.ufunc | enum.EnumType):
+        return True
+    if isinstance(function, type):
+        return function in _PURE_BUILTINS or issubclass(function, np.generic)
+    if not isinstance(function, BuiltinFunctionType | MethodWrapperType):
+        return False
+    owner = function.__self__
+    if isinstance(owner, _IMMUTABLE_TYPES):
+        return True
+    if isinstance(owner, list | dict | np.ndarray):
+        return function.__name__ in _READING_METHODS
+    return function in _PURE_BUILTINS or getattr(function, "__module__", None) in _PURE_MODULES
+
+
+def run(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `function`, and report what Python objects to as an error in the kernel."""
+    try:
+        return function(*arguments, **keywords)
+    except CudaLangError:
+        raise
+    except (TypeError, AttributeError) as error:
+        raise TypeCheckingError(str(error)) from None
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise InvalidValueError(f"{type(error).__name__}: {error}") from None
+
+
+def find_in_class(cls: type, name: str) -> Any:
+    """The attribute as its class stores it, without running a descriptor."""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None

@@ -1,0 +1,105 @@
+"""A handler for each simple statement, and for `if`."""
+
+from __future__ import annotations
+
+import ast
+
+from cudalang.errors import TypeCheckingError, UnsupportedSyntaxError
+from cudalang.frontend import calls, operators
+from cudalang.frontend.assignment import assign_to, attribute_assignment_error
+from cudalang.frontend.evaluator import Evaluator, handles, immutable_error
+from cudalang.frontend.expressions import BINARY_OPERATORS, condition, make_closure
+from cudalang.frontend.scopes import Binding, Unusable
+
+
+@handles(ast.Pass)
+def _pass(ev: Evaluator, node: ast.Pass) -> None:
+    pass
+
+
+@handles(ast.Expr)
+def _expression(ev: Evaluator, node: ast.Expr) -> None:
+    (ev.evaluate if isinstance(node.value, ast.Name) else ev.evaluate_unused)(node.value)
+
+
+@handles(ast.Assign)
+def _assign(ev: Evaluator, node: ast.Assign) -> None:
+    value = ev.evaluate(node.value)
+    for target in node.targets:
+        assign_to(ev, target, value)
+
+
+@handles(ast.AnnAssign)
+def _annotated_assign(ev: Evaluator, node: ast.AnnAssign) -> None:
+    if node.value is not None:
+        assign_to(ev, node.target, ev.evaluate(node.value))
+
+
+@handles(ast.AugAssign)
+def _augmented_assign(ev: Evaluator, node: ast.AugAssign) -> None:
+    def updated(old: object) -> object:
+        operand, name = ev.evaluate(node.value), BINARY_OPERATORS[type(node.op)]
+        ev.locate(node)
+        if (method := calls.special_method(ev, old, f"__i{name}__")) is not None:
+            return calls.call(ev, method, old, operand)
+        if isinstance(old, list | dict | set):
+            raise immutable_error(f"a {type(old).__name__}")
+        return operators.binary(ev, name, old, operand)
+
+    target = node.target
+    if isinstance(target, ast.Name):
+        assign_to(ev, target, updated(ev.evaluate(target)))
+    elif isinstance(target, ast.Subscript):
+        container, index = ev.evaluate(target.value), ev.evaluate(target.slice)
+        ev.locate(target)
+        operators.set_item(ev, container, index, updated(ev.lift(operators.get_item(ev, container, index))))
+    else:
+        ev.locate(target)
+        raise attribute_assignment_error()
+
+
+@handles(ast.Delete)
+def _delete(ev: Evaluator, node: ast.Delete) -> None:
+    for target in node.targets:
+        ev.locate(target)
+        if not isinstance(target, ast.Name):
+            raise UnsupportedSyntaxError("only a variable can be deleted in a kernel")
+        ev.evaluate(target)
+        scope = ev.frame.scope.owner_of(target.id)
+        assert scope is not None
+        ev.state[scope, target.id] = Binding(Unusable(f"'{target.id}' has been deleted"), ev.ctx.location)
+
+
+@handles(ast.Nonlocal)
+def _nonlocal(ev: Evaluator, node: ast.Nonlocal) -> None:
+    for name in node.names:
+        if ev.frame.scope.owner_of(name) is None:
+            ev.locate(node)
+            raise TypeCheckingError(
+                f"'{name}' is a variable of the host program, which a kernel cannot assign"
+            )
+
+
+@handles(ast.FunctionDef)
+def _define(ev: Evaluator, node: ast.FunctionDef) -> None:
+    decorators = [ev.evaluate(decorator) for decorator in node.decorator_list]
+    function = make_closure(ev, node)
+    ev.locate(node)
+    for decorator in reversed(decorators):
+        function = calls.call(ev, decorator, function)
+    ev.assign(node.name, function)
+
+
+@handles(ast.If)
+def _if(ev: Evaluator, node: ast.If) -> None:
+    ev.branch(condition(ev, node.test), lambda: ev.execute(node.body), lambda: ev.execute(node.orelse))
+
+
+@handles(ast.Assert)
+def _assert(ev: Evaluator, node: ast.Assert) -> None:
+    def fail() -> None:
+        message = None if node.msg is None else ev.evaluate(node.msg)
+        ev.locate(node)
+        ev.semantics.fail_assertion(message, ast.unparse(node.test))
+
+    ev.branch(condition(ev, node.test), lambda: None, fail)

@@ -1,0 +1,169 @@
+"""Compile-time evaluation: the forms whose arguments are unrestricted Python."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NoReturn, TypeVar, overload
+
+from cudalang.errors import StaticAssertionError, TypeCheckingError, UnsupportedSyntaxError
+from cudalang.frontend import calls, operators, structure
+from cudalang.frontend.dependencies import MISSING
+from cudalang.frontend.evaluator import Evaluator
+from cudalang.frontend.scopes import Unusable
+from cudalang.frontend.source import STATIC_SCOPE, global_names
+from cudalang.ir.context import active
+
+_T = TypeVar("_T")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_READ_ATTRIBUTE = "__cudalang_read_attribute__"
+
+
+def static_eval(expression: _T, /) -> _T:
+    """Evaluate `expression` as ordinary Python while the kernel is compiled.
+
+    Constants are plain Python values there. Run-time values are `Scalar`, `Vector`, `Pointer` or `Array`
+    objects, whose arithmetic emits code.
+    """
+    return expression
+
+
+def static_iter(iterable: Iterable[_T], /) -> tuple[_T, ...]:
+    """Unroll a loop or comprehension over `iterable`, which is evaluated as ordinary Python."""
+    return operators.bounded_tuple(iterable)
+
+
+def static_assert(condition: object, message: object = None, /) -> None:
+    """Refuse to compile the kernel unless `condition`, evaluated as ordinary Python, is true."""
+    if not condition:
+        _fail(message)
+
+
+def _fail(message: object) -> NoReturn:
+    raise StaticAssertionError("static assertion failed" + ("" if message is None else f": {message}"))
+
+
+def ensure_constant(value: _T, /) -> _T:
+    """Return `value`, which must be known at compile time."""
+    if structure.holds_run_time_value(value):
+        raise TypeCheckingError(
+            "expected a compile-time value, but this one is known only at run time",
+            "Annotate the parameter that it comes from with cl.Constant.",
+        )
+    return value
+
+
+def static_def(function: _Function, /) -> _Function:
+    """Make a function run as ordinary Python when a kernel calls it.
+
+    A change to the globals that it reads does not recompile the kernel.
+    """
+    if not isinstance(function, FunctionType):
+        raise TypeCheckingError(f"@static_def takes a function defined outside kernels, not {function!r}")
+    function.__cudalang_static__ = True  # type: ignore[attr-defined]
+    return function
+
+
+@overload
+def function(helper: _Function, /, *, host: bool = True) -> _Function: ...
+@overload
+def function(*, host: bool = True) -> Callable[[_Function], _Function]: ...
+def function(helper: Any = None, /, *, host: bool = True) -> Any:
+    """Mark a helper for kernels. It is optional: any plain function is inlined.
+
+    With `host=False`, calling the helper outside a kernel is an error.
+    """
+    if helper is None:
+        return functools.partial(function, host=host)
+    if host or active() is not None:
+        return helper
+
+    @functools.wraps(helper)
+    def device_only(*arguments: Any, **keywords: Any) -> Any:
+        if (ctx := active()) is None:
+            raise TypeCheckingError(f"{helper.__name__}() can only be called in a kernel")
+        return ctx.call(helper, *arguments, **keywords)
+
+    device_only.__cudalang_builtin__ = True  # type: ignore[attr-defined]
+    return device_only
+
+
+class _WatchAttributes(ast.NodeTransformer):
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        arguments = [self.visit(node.value), ast.Constant(node.attr)]
+        return ast.copy_location(ast.Call(ast.Name(_READ_ATTRIBUTE, ast.Load()), arguments, []), node)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(node: ast.expr, file: str) -> tuple[CodeType, frozenset[str]]:
+    """The code of a function that returns the expression, and the names that it reads from outside."""
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
+            raise UnsupportedSyntaxError("a compile-time expression cannot assign, yield or await")
+    module: Any = ast.parse("def f(): return")
+    module.body[0].name = STATIC_SCOPE
+    module.body[0].body[0].value = _WatchAttributes().visit(copy.deepcopy(node))
+    code = compile(ast.fix_missing_locations(module), file, "exec", dont_inherit=True)
+    body = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return body, frozenset(global_names(body) & _names_in(node))
+
+
+def _names_in(node: ast.expr) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def _evaluate_as_python(
+    ev: Evaluator, node: ast.expr, then: Callable[[Any], Any] = lambda value: value
+) -> Any:
+    def watched(value: object) -> object:
+        target = value.__func__ if isinstance(value, MethodType) else value
+        if isinstance(target, FunctionType) and not hasattr(target, "__cudalang_static__"):
+            ev.dependencies.note_all_that_it_may_read(target)
+        return structure.to_plain(value)
+
+    def read_attribute(owner: object, name: str) -> object:
+        value = getattr(owner, name)
+        calls.note_attribute(ev, owner, name, value)
+        return watched(value)
+
+    ev.locate(node)
+    code, names = _compile(node, ev.frame.scope.function.__code__.co_filename)
+    namespace: dict[str, object] = {_READ_ATTRIBUTE: read_attribute}
+    for name in names:
+        value = ev.look_up(name)
+        if isinstance(value, Unusable):
+            raise value.error()
+        if value is not MISSING:
+            namespace[name] = watched(value)
+    return calls.run_static(lambda: then(FunctionType(code, namespace)()))
+
+
+def _arguments(ev: Evaluator, node: ast.Call, name: str, most: int) -> list[ast.expr]:
+    given = node.args + [keyword.value for keyword in node.keywords if keyword.arg == "message"]
+    plain = len(given) == len(node.args) + len(node.keywords) and ast.Starred not in map(type, given)
+    if not plain or not node.args or len(given) > most:
+        ev.locate(node)
+        raise TypeCheckingError(
+            f"{name}() takes {'one expression' if most == 1 else 'a condition and a message'}"
+        )
+    return given
+
+
+def _static_assert(ev: Evaluator, node: ast.Call) -> None:
+    condition, *message = _arguments(ev, node, "static_assert", 2)
+    if not _evaluate_as_python(ev, condition, bool):
+        text = _evaluate_as_python(ev, message[0]) if message else ast.unparse(condition)
+        ev.locate(node)
+        _fail(text)
+
+
+SPECIAL_FORMS: dict[object, Callable[[Evaluator, ast.Call], Any]] = {
+    static_eval: lambda ev, node: _evaluate_as_python(ev, _arguments(ev, node, "static_eval", 1)[0]),
+    static_iter: lambda ev, node: _evaluate_as_python(
+        ev, _arguments(ev, node, "static_iter", 1)[0], static_iter
+    ),
+    static_assert: _static_assert,
+}

@@ -1,0 +1,192 @@
+"""Takes tuples, dataclasses and run-time values apart into leaves, to merge them or carry them in a loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cudalang import hints
+from cudalang.dtypes import DType
+from cudalang.frontend.dependencies import same_constant
+from cudalang.frontend.scopes import Closure
+from cudalang.ir import literals
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import RuntimeValue, ScalarValue, describe
+
+
+class MismatchError(Exception):
+    """Two values that must share a type do not."""
+
+    def __init__(self, first: object, second: object) -> None:
+        self.first, self.second = first, second
+
+    def types(self) -> tuple[str, str]:
+        return describe(self.first), describe(self.second)
+
+    def hint(self) -> str:
+        typed = [value.dtype for item in (self.second, self.first) if (value := hir_value(item))]
+        if is_number(self.first) and is_number(self.second):
+            dtype = typed[0] if typed and not isinstance(self.second, float) else "float32"
+            return f"Convert both to one type, as in cl.{dtype}(…)."
+        return (
+            "A variable has one type; only numbers, pointers and arrays can depend on a run-time condition."
+        )
+
+
+class Composite(NamedTuple):
+    key: Hashable
+    children: Sequence[object]
+    rebuild: Callable[[Sequence[Any]], object]
+
+
+def is_frozen_dataclass(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
+def instance_with(cls: type, fields: dict[str, object]) -> Any:
+    instance: Any = object.__new__(cls)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def fields_of(instance: Any) -> dict[str, object]:
+    declared = {field.name: None for field in dataclasses.fields(instance)}
+    names = declared | getattr(instance, "__dict__", {})
+    return {name: getattr(instance, name) for name in names if hasattr(instance, name)}
+
+
+def decompose(value: Any) -> Composite | None:
+    """May emit code, so it must run where `value` is visible."""
+    cls = type(value)
+    if isinstance(value, RuntimeValue):
+        return Composite((cls, value.type_key()), value.parts(), value.with_parts)
+    if isinstance(value, tuple | list):
+        return Composite((cls, len(value)), value, getattr(cls, "_make", cls))
+    if cls is dict:
+        return Composite(
+            (cls, *value), list(value.values()), lambda items: dict(zip(value, items, strict=True))
+        )
+    if not is_frozen_dataclass(cls):
+        return None
+    fields = fields_of(value)
+    declared = hints.field_annotations(cls)
+    fixed = {name: item for name, item in fields.items() if hints.is_constant(declared.get(name))}
+    names = [name for name in fields if name not in fixed]
+    return Composite(
+        (cls, *names, _Fixed(tuple(fixed.values()))),
+        [fields[name] for name in names],
+        lambda items: instance_with(cls, fields | dict(zip(names, items, strict=True))),
+    )
+
+
+class _Fixed:
+    """Compile-time values inside a key."""
+
+    def __init__(self, values: tuple[object, ...]) -> None:
+        self.values = values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and identical(self.values, other.values)
+
+    def __hash__(self) -> int:
+        return len(self.values)
+
+
+def hir_value(value: object) -> Value | None:
+    return value.value if isinstance(value, ScalarValue) else value if isinstance(value, Value) else None
+
+
+def is_number(value: object) -> bool:
+    """Whether this is a leaf that can become one HIR value. An enum member with a number is not."""
+    return type(value) in (bool, int, float) or isinstance(value, Value | ScalarValue)
+
+
+def identical(a: object, b: object) -> bool:
+    if a is b:
+        return True
+    first, second = hir_value(a), hir_value(b)
+    if first is not None and second is not None:
+        if first.constant is None or first.dtype is not second.dtype:
+            return first is second
+        return same_constant(first.constant, second.constant)
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Closure) and isinstance(b, Closure):
+        return a.node is b.node and a.scope is b.scope and same_constant(a.defaults, b.defaults)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(identical, a, b))
+    if is_frozen_dataclass(type(a)):
+        return identical(tuple(fields_of(a).items()), tuple(fields_of(b).items()))
+    return same_constant(a, b)
+
+
+def as_dtype(number: Any, dtype: DType, other: object) -> Value:
+    """A leaf as an HIR value of `dtype`: it has that type, or is a literal that takes it without loss."""
+    value = hir_value(number)
+    if value is not None and value.dtype is dtype:
+        return value
+    if value is None and is_number(number) and dtype.is_number and literals.fits(number, dtype):
+        value = literals.materialize(number, dtype)
+        if literals.rank(number) == literals.rank(dtype) or (
+            type(number) is int and value.constant == number
+        ):
+            return value
+    raise MismatchError(other, number)
+
+
+def holds_run_time_value(value: object) -> bool:
+    if isinstance(value, RuntimeValue):
+        return not isinstance(value, ScalarValue) or value.value.constant is None
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    elif is_frozen_dataclass(type(value)):
+        value = tuple(fields_of(value).values())
+    return isinstance(value, tuple | list) and any(map(holds_run_time_value, value))
+
+
+def to_plain(value: Any) -> Any:
+    """Typed constants as Python numbers, also inside tuples and lists."""
+    if isinstance(value, ScalarValue) and value.value.constant is not None:
+        return value.value.constant
+    if type(value) in (tuple, list):
+        items = [to_plain(item) for item in value]
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else type(value)(items)
+    return value
+
+
+class Carried:
+    """The shape of a value that a loop carries: which leaves vary, and their types."""
+
+    def __init__(self, value: Any, initial: list[Value]) -> None:
+        """Appends the value's leaves to `initial`."""
+        self._entry = value
+        self._dtype: DType | None = None
+        self._composite = None if is_number(value) else decompose(value)
+        if is_number(value):
+            initial.append(hir_value(value) or literals.materialize(value))
+            self._dtype = initial[-1].dtype
+        children = self._composite.children if self._composite else ()
+        self._children = [Carried(child, initial) for child in children]
+
+    def rebuild(self, leaves: Iterator[Value], wrap: Callable[[Value], object]) -> object:
+        if self._dtype is not None:
+            return next(leaves) if isinstance(self._entry, Value) else wrap(next(leaves))
+        if self._composite is None:
+            return self._entry
+        return self._composite.rebuild([child.rebuild(leaves, wrap) for child in self._children])
+
+    def leaves_of(self, value: object) -> list[Value]:
+        """The leaves of the next iteration's value."""
+        if self._dtype is not None:
+            return [as_dtype(value, self._dtype, Value(self._dtype))]
+        if self._composite is None:
+            if identical(self._entry, value):
+                return []
+            raise MismatchError(self._entry, value)
+        composite = None if is_number(value) else decompose(value)
+        if composite is None or composite.key != self._composite.key:
+            raise MismatchError(self._entry, value)
+        pairs = zip(self._children, composite.children, strict=True)
+        return [leaf for child, item in pairs for leaf in child.leaves_of(item)]

@@ -1,0 +1,1 @@
+"""HIR: typed, structured SSA, and the means to build it."""

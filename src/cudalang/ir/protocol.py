@@ -1,0 +1,133 @@
+"""What the front end and the builtins know of each other. Neither imports the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+from cudalang.errors import TypeCheckingError
+from cudalang.ir.nodes import Value
+
+
+class RuntimeValue:
+    """A Python object that stands for data which exists when the kernel runs. Its methods emit code."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # makes NumPy scalars defer to our reflected operators
+
+    def parts(self) -> Sequence[object]:
+        """What may differ between two objects of one type: HIR values, literals or run-time values."""
+        raise NotImplementedError
+
+    def with_parts(self, parts: Sequence[Any]) -> Self:
+        raise NotImplementedError
+
+    def type_key(self) -> Hashable:
+        """Equal for objects that one variable may hold."""
+        return self.type_name()
+
+    def type_name(self) -> str:
+        raise NotImplementedError
+
+    def adopt_name(self, name: str) -> None:
+        """Called when this object is assigned to a variable."""
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name()}>"
+
+    def __bool__(self) -> bool:
+        raise TypeCheckingError(f"the truth of a run-time {self.type_name()} is not known at compile time")
+
+
+class ScalarValue(RuntimeValue):
+    """A run-time value that is one typed number, which may be a constant."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def type_name(self) -> str:
+        return self.value.dtype.name
+
+
+class PointerValue(RuntimeValue):
+    """A run-time value that is one address."""
+
+    __slots__ = ("address",)
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    def parts(self) -> Sequence[object]:
+        return (self.address,)
+
+    def with_parts(self, parts: Sequence[Any]) -> Self:
+        return type(self)(*parts)
+
+    def type_name(self) -> str:
+        return self.address.dtype.name
+
+    def adopt_name(self, name: str) -> None:
+        name_allocation(self.address, name)
+
+
+def name_allocation(address: Value, name: str) -> None:
+    """A shared array is reported under the first variable that points into it."""
+    if address.origin is not None and address.origin.attributes.get("name", name) is None:
+        address.origin.attributes["name"] = name
+
+
+@dataclass(frozen=True)
+class LoopRange:
+    """A range with run-time bounds or a choice of unrolling."""
+
+    start: Any
+    stop: Any
+    step: Any
+    unroll: int | None = None
+
+
+class TextField(NamedTuple):
+    value: object
+    spec: str = ""
+    conversion: str | None = None
+
+
+class RuntimeText:
+    """An f-string with run-time fields. It can only be printed."""
+
+    def __init__(self, pieces: Sequence[str | TextField]) -> None:
+        self.pieces = tuple(pieces)
+
+
+class Semantics(Protocol):
+    """The meaning of the Python constructs that need more than an operator."""
+
+    def wrap(self, value: Value) -> ScalarValue: ...
+
+    def truth(self, value: object) -> bool | Value: ...
+
+    def loop_bounds(self, loop: LoopRange) -> tuple[Value, Value, Value]: ...
+
+    def fail_assertion(self, message: object, source: str) -> None: ...
+
+    def replacement(self, function: object) -> Callable[..., Any] | None:
+        """What a kernel calls instead of one of Python's own functions."""
+
+
+def describe(value: object) -> str:
+    """The type of any value in a kernel, for messages."""
+    if isinstance(value, RuntimeValue):
+        return value.type_name()
+    if isinstance(value, Value):
+        return value.dtype.name
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(describe, value)) if len(value) <= 4 else f"{len(value)} items"
+        return f"{type(value).__name__}[{items}]"
+    if value is None or isinstance(value, bool | str):
+        return repr(value)
+    if isinstance(value, int | float):
+        return f"the {type(value).__name__} literal {value}" if abs(value) < 1e40 else type(value).__name__
+    return getattr(value, "__name__", None) or type(value).__name__

@@ -1,0 +1,155 @@
+"""Arithmetic beyond LLVM's own: explicit rounding, 16-bit floats, packed pairs, approximations, bits."""
+
+from typing import Any
+
+from cudalang.isa.gates import ANYWHERE, SM80, SM90, SM100, Gate
+from cudalang.isa.instruction import Choice, Instruction
+from cudalang.isa.rows.common import FLAG, ROUNDINGS
+
+_WIDTHS = {"f": "f32", "d": "f64"}  # LLVM's intrinsics end in these letters
+
+
+def _type_of_width(m: Any) -> dict[str, Choice]:
+    return {"type": _WIDTHS[m.width]}
+
+
+def _single_precision_only(m: Any) -> str | None:
+    flagged = any(getattr(m, flag, False) for flag in ("ftz", "sat", "nan"))
+    return (
+        "float64 has no flushing, saturating or NaN-propagating form" if flagged and m.width == "d" else None
+    )
+
+
+ROUNDED_BINARY = Instruction(
+    "<op>.<rounding><ftz?.ftz>.<width>",
+    "<op>.<rounding><ftz?.ftz>.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    rule=_single_precision_only,
+    derived=_type_of_width,
+    op=("add", "sub", "mul", "div"),
+    rounding=ROUNDINGS,
+    ftz=FLAG,
+    width=_WIDTHS.keys(),
+)
+FMA = Instruction(
+    "fma.<rounding><ftz?.ftz><sat?.sat>.<width>",
+    "fma.<rounding><ftz?.ftz><sat?.sat>.<type> $=result:<type>, $x:<type>, $y:<type>, $z:<type>;",
+    rule=_single_precision_only,
+    derived=_type_of_width,
+    rounding=ROUNDINGS,
+    ftz=FLAG,
+    sat=FLAG,
+    width=_WIDTHS.keys(),
+)
+ROUNDED_UNARY = Instruction(
+    "<op>.<rounding>.<width>",
+    "<op>.<rounding>.<type> $=result:<type>, $x:<type>;",
+    derived=_type_of_width,
+    op=("sqrt", "rcp"),
+    rounding=ROUNDINGS,
+    width=_WIDTHS.keys(),
+)
+ABSOLUTE = Instruction(
+    "fabs.<width>", "abs.<type> $=result:<type>, $x:<type>;", derived=_type_of_width, width=_WIDTHS.keys()
+)
+MIN_MAX = Instruction(
+    "f<op><nan?.nan>.<width>",
+    "<op><nan?.NaN>.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    rule=_single_precision_only,
+    derived=_type_of_width,
+    op=("min", "max"),
+    nan={False: ANYWHERE, True: SM80},
+    width=_WIDTHS.keys(),
+)
+APPROXIMATE = Instruction(
+    "<op>.approx<ftz?.ftz>.f",
+    "<op>.approx<ftz?.ftz>.f32 $=result:f32, $x:f32;",
+    rule=lambda m: "tanh has no flushing form" if m.op == "tanh" and m.ftz else None,
+    op=("ex2", "lg2", "sin", "cos", "sqrt", "rsqrt", "rcp", "tanh"),
+    ftz=FLAG,
+)
+APPROXIMATE_DIVIDE = Instruction(
+    "div.approx<ftz?.ftz>.f", "div.approx<ftz?.ftz>.f32 $=result:f32, $x:f32, $y:f32;", ftz=FLAG
+)
+
+_HALF_TYPES = ("f16", "f16x2", "bf16", "bf16x2")
+
+
+def _half_register(m: Any) -> dict[str, Choice]:
+    return {"r": "b32" if m.type.endswith("x2") else m.type}
+
+
+def _half_binary_rule(m: Any) -> Gate | str:
+    if m.type.startswith("f"):
+        return ANYWHERE
+    return "bfloat16 has no flushing form" if m.ftz else SM90
+
+
+def _half_fma_rule(m: Any) -> Gate | str:
+    is_bfloat = m.type.startswith("b")
+    if is_bfloat and (m.ftz or m.sat):
+        return "bfloat16 has no flushing or saturating form"
+    if m.sat and m.relu:
+        return "relu and saturation exclude each other"
+    if m.oob and (m.ftz or m.sat):
+        return "oob excludes flushing and saturation"
+    return SM80 if is_bfloat else ANYWHERE
+
+
+# Without ".rn", ptxas may fuse a multiply with an add.
+HALF_BINARY = Instruction(
+    "<op><exact?.rn><ftz?.ftz>.<type>",
+    "<op><exact?.rn><ftz?.ftz>.<type> $=result:<r>, $x:<r>, $y:<r>;",
+    rule=_half_binary_rule,
+    derived=_half_register,
+    op=("add", "sub", "mul"),
+    exact=FLAG,
+    ftz=FLAG,
+    type=_HALF_TYPES,
+)
+HALF_FMA = Instruction(
+    "fma.rn<oob?.oob><ftz?.ftz><sat?.sat><relu?.relu>.<type>",
+    "fma.rn<oob?.oob><ftz?.ftz><sat?.sat><relu?.relu>.<type> $=result:<r>, $x:<r>, $y:<r>, $z:<r>;",
+    rule=_half_fma_rule,
+    derived=_half_register,
+    ftz=FLAG,
+    sat=FLAG,
+    relu={False: ANYWHERE, True: SM80},
+    oob={False: ANYWHERE, True: SM90},
+    type=_HALF_TYPES,
+)
+HALF_MIN_MAX = Instruction(
+    "f<op><nan?.nan>.<type>",
+    "<op><nan?.NaN>.<type> $=result:<r>, $x:<r>, $y:<r>;",
+    SM80,
+    derived=_half_register,
+    op=("min", "max"),
+    nan=FLAG,
+    type=_HALF_TYPES,
+)
+PAIR_BINARY = Instruction(
+    "<op><.rounding><ftz?.ftz>.f32x2",
+    "{ .reg .b64 x, y; mov.b64 x, {$x:f32*2}; mov.b64 y, {$y:f32*2};"
+    " <op><.rounding><ftz?.ftz>.f32x2 x, x, y; mov.b64 {$=result:f32*2}, x; }",
+    SM100,
+    op=("add", "sub", "mul"),
+    rounding=(None, *ROUNDINGS),
+    ftz=FLAG,
+)
+PAIR_FMA = Instruction(
+    "fma.<rounding><ftz?.ftz>.f32x2",
+    "{ .reg .b64 x, y, z; mov.b64 x, {$x:f32*2}; mov.b64 y, {$y:f32*2}; mov.b64 z, {$z:f32*2};"
+    " fma.<rounding><ftz?.ftz>.f32x2 x, x, y, z; mov.b64 {$=result:f32*2}, x; }",
+    SM100,
+    rounding=ROUNDINGS,
+    ftz=FLAG,
+)
+
+COUNT_BITS = Instruction(
+    "<op>.<type>", "<op>.<type> $=count:s32, $x:<type>;", op=("popc", "clz"), type=("b32", "b64")
+)
+PERMUTE_BYTES = Instruction("prmt", "prmt.b32 $=result:u32, $x:b32, $y:b32, $selector:u32;")
+MULTIPLY_HIGH = Instruction(
+    "mulhi.<type>",
+    "mul.hi.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    type=("s32", "u32", "s64", "u64"),
+)

@@ -1,0 +1,91 @@
+"""Barriers in shared memory that count arrivals and bytes."""
+
+from typing import Any
+
+from cudalang.isa.gates import ANYWHERE, SM80, SM90, Gate
+from cudalang.isa.instruction import Choice, Effects, Instruction
+from cudalang.isa.rows.common import FLAG
+
+_LAYOUTS = dict.fromkeys(("v0", "v1"), Gate(90, ptx=93))
+_SCOPES = {"cta": ANYWHERE, "cluster": SM90}
+_SPACES = {"shared": ANYWHERE, "shared::cluster": SM90}
+
+
+def _where(m: Any) -> dict[str, Choice]:
+    return {"remote": m.space != "shared"}
+
+
+INITIALIZE = Instruction(
+    "mbarrier.init<layout?.layout.<layout>>.shared",
+    "mbarrier.init<layout?.layout::<layout>>.shared.b64 [$mbar:shared], $count:u32;",
+    SM80,
+    Effects.MEMORY,
+    layout={None: ANYWHERE, **_LAYOUTS},
+)
+CHECK_LAYOUT = Instruction(
+    "mbarrier.check_layout.<layout>",
+    "mbarrier.check_layout.layout::<layout>.shared::cta.b64 $=matches:pred, [$mbar:shared];",
+    Gate(90, ptx=93),
+    Effects.MEMORY,
+    layout=_LAYOUTS.keys(),
+)
+INVALIDATE = Instruction(
+    "mbarrier.inval.shared", "mbarrier.inval.shared.b64 [$mbar:shared];", SM80, Effects.MEMORY
+)
+ARRIVE = Instruction(
+    "mbarrier.arrive<drop?.drop><counted?.count>.<space>",
+    "mbarrier.arrive<drop?_drop>.<order>.<scope>.<space>.b64"
+    " <remote?_|$=state:u64>, [$mbar:<space>]<counted?, $count:u32>;",
+    SM80,
+    Effects.MEMORY,
+    derived=_where,
+    drop=FLAG,
+    counted={False: ANYWHERE, True: SM90},
+    order={"release": ANYWHERE, "relaxed": SM90},
+    scope=_SCOPES,
+    space=_SPACES,
+)
+ARRIVE_NO_COMPLETE = Instruction(
+    "mbarrier.arrive<drop?.drop>.noComplete.shared",
+    "mbarrier.arrive<drop?_drop>.noComplete.shared.b64 $=state:u64, [$mbar:shared], $count:u32;",
+    SM80,
+    Effects.MEMORY,
+    drop=FLAG,
+)
+PENDING_COUNT = Instruction(
+    "mbarrier.pending.count", "mbarrier.pending_count.b64 $=count:u32, $state:b64;", SM80
+)
+ARRIVE_EXPECT_BYTES = Instruction(
+    "mbarrier.arrive<drop?.drop>.expect.tx.<space>",
+    "mbarrier.arrive<drop?_drop>.expect_tx.<order>.<scope>.<space>.b64"
+    " <remote?_|$=state:u64>, [$mbar:<space>], $bytes:u32;",
+    SM90,
+    Effects.MEMORY,
+    derived=_where,
+    drop=FLAG,
+    order=("release", "relaxed"),
+    scope=_SCOPES,
+    space=_SPACES,
+)
+COUNT_BYTES = Instruction(
+    "mbarrier.<action>.tx.<space>",
+    "mbarrier.<action>_tx.relaxed.<scope>.<space>.b64 [$mbar:<space>], $bytes:u32;",
+    SM90,
+    Effects.MEMORY,
+    action=("expect", "complete"),
+    scope=_SCOPES,
+    space=_SPACES,
+)
+WAIT = Instruction(
+    "mbarrier.<kind>.wait<parity?.parity><timed?.tl>.shared",
+    "mbarrier.<kind>_wait<parity?.parity>.<order>.<scope>.shared.b64"
+    " $=done:pred, [$mbar:shared], $phase:<parity?u32|b64><timed?, $time_hint:u32>;",
+    SM80,
+    Effects.MEMORY,
+    rule=lambda m: "only try_wait takes a time hint" if m.timed and m.kind == "test" else None,
+    kind={"test": ANYWHERE, "try": SM90},
+    parity=FLAG,
+    timed=FLAG,
+    order={"acquire": ANYWHERE, "relaxed": SM90},
+    scope=_SCOPES,
+)

@@ -1,0 +1,55 @@
+"""Special registers, time, and control of the running thread."""
+
+from cudalang.isa.gates import SM90, Gate
+from cudalang.isa.instruction import Effects, Instruction
+from cudalang.isa.rows.common import AXES
+
+GRID_REGISTER = Instruction(
+    "read.ptx.sreg.<register>.<axis>",
+    "mov.u32 $=value:s32, %<register>.<axis>;",
+    native=True,
+    register=("tid", "ntid", "ctaid", "nctaid"),
+    axis=AXES,
+)
+CLUSTER_REGISTER = Instruction(
+    "read.ptx.sreg.<register>.<axis>",
+    "mov.u32 $=value:s32, %<register>.<axis>;",
+    SM90,
+    register=("clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid"),
+    axis=AXES,
+)
+LANE_INDEX = Instruction("read.ptx.sreg.laneid", "mov.u32 $=value:s32, %laneid;", native=True)
+LANE_MASK = Instruction(
+    "read.ptx.sreg.lanemask.<relation>",
+    "mov.u32 $=value:u32, %lanemask_<relation>;",
+    relation=("eq", "le", "lt", "ge", "gt"),
+)
+# These can change while a thread runs, so every read counts.
+VOLATILE_REGISTER = Instruction(
+    "read.ptx.sreg.<register>",
+    "mov.u32 $=value:u32, %<register>;",
+    effects=Effects.ORDERED,
+    register=("clock", "smid", "nsmid", "warpid"),
+)
+VOLATILE_REGISTER_64 = Instruction(
+    "read.ptx.sreg.<register>",
+    "mov.u64 $=value:u64, %<register>;",
+    effects=Effects.ORDERED,
+    register=("clock64", "globaltimer"),
+)
+NANOSLEEP = Instruction("nanosleep", "nanosleep.u32 $ns:u32;", effects=Effects.MEMORY)
+SET_MAX_REGISTERS = Instruction(
+    "setmaxnreg.<direction>.sync.aligned.u32",
+    "setmaxnreg.<direction>.sync.aligned.u32 <count>;",
+    Gate(chips=(90,), families=(100, 110, 120)),
+    Effects.MEMORY | Effects.CONVERGENT,
+    direction=("inc", "dec"),
+    count=range(24, 257, 8),
+)
+GRID_DEPENDENCY_CONTROL = Instruction(
+    "griddepcontrol.<action>",
+    "griddepcontrol.<action>;",
+    SM90,
+    Effects.MEMORY,
+    action=("wait", "launch_dependents"),
+)

@@ -1,0 +1,1 @@
+"""Library functions written in the language itself."""

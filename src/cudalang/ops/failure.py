@@ -1,0 +1,47 @@
+"""Output from the device: printf, and stopping the kernel with a message."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cudalang import dtypes
+from cudalang.ir import build
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Value
+
+_BYTES = dtypes.pointer_to(dtypes.uint8)
+
+
+def string(text: str) -> Value:
+    """The address of a constant C string."""
+    return current().append("string", (), (_BYTES,), text=text).result
+
+
+def printf(format: str, arguments: Sequence[Value]) -> None:
+    """`arguments` are 32 or 64 bits wide, as C passes them."""
+    ctx = current()
+    buffer = ctx.append(
+        "local", (), (_BYTES,), dtype=dtypes.uint64, count=max(len(arguments), 1), alignment=8
+    ).result
+    at = 0
+    for argument in arguments:
+        size = argument.dtype.itemsize
+        at += -at % size
+        ctx.append(
+            "store", (build.offset(buffer, build.constant(at, dtypes.int32), 1), argument), alignment=size
+        )
+        at += size
+    build.call_external("vprintf", dtypes.int32, (string(format), buffer))
+
+
+def fail(message: str) -> None:
+    """Stop the kernel as a failed C `assert` does, naming the user's line."""
+    ctx = current()
+    where = (ctx.location or ctx.function.location).frames()[-1]
+    line, character_size = build.constant(where.line, dtypes.int32), build.constant(1, dtypes.int64)
+    texts = string(message), string(where.file), string(where.function)
+    build.call_external("__assertfail", None, (*texts[:2], line, texts[2], character_size))
+
+
+def fail_if(condition: Value, message: str) -> None:
+    build.when(condition, lambda: fail(message))

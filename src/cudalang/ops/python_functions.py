@@ -1,0 +1,159 @@
+"""Python's numeric builtins and the `math` module, on run-time values."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.dtypes import DType
+from cudalang.errors import TypeCheckingError
+from cudalang.ir import build, literals
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import RuntimeValue
+from cudalang.ops import arithmetic, functions, printing
+from cudalang.ops.arguments import Operand, expect_integer, expect_number, operation, typed, wrong_type
+from cudalang.ops.builtin import wrap_all
+from cudalang.ops.numeric import floats, operators
+from cudalang.ops.numeric.conversion import convert
+from cudalang.ops.numeric.promotion import float_for, promote
+from cudalang.ops.values.scalar import Scalar
+from cudalang.ops.values.vector import Vector, elementwise
+
+
+def _to_int(x: object) -> Value:
+    value = typed(expect_number(x))
+    if value.dtype.is_integer and value.dtype.bitwidth >= 32:
+        return value
+    return convert(value, dtypes.int64 if value.dtype.bitwidth == 64 else dtypes.int32)
+
+
+def _to_float(x: object) -> Value:
+    value = typed(expect_number(x))
+    return convert(value, float_for(value.dtype))
+
+
+def _rounded_to_int(rounding: str) -> Callable[[object], Value]:
+    return lambda x: _to_int(functions.to_integral(rounding, x))
+
+
+def _extreme(op: str, *values: Any) -> Any:
+    """Python keeps the first unless a later one compares beyond it, which decides what a NaN does."""
+
+    def on_values(a: Operand, b: Operand) -> Value:
+        best, other = promote(a, b)
+        if best.dtype.is_float:
+            return build.select(operators.compare("lt" if op == "min" else "gt", other, best), other, best)
+        return operators.extremum_lanes(op, [best], [other])[0]
+
+    items = current().call(tuple, values[0]) if len(values) == 1 else values
+    return functools.reduce(functools.partial(arithmetic.apply, getattr(builtins, op), on_values), items)
+
+
+def _log(x: object, *base: object) -> Any:
+    return (
+        functions.elementary("log", x) / functions.elementary("log", *base)
+        if base
+        else functions.elementary("log", x)
+    )
+
+
+def _ldexp(x: object, exponent: object) -> Value:
+    value = _to_float(x)
+    name = "__nv_ldexp" + "f" * (value.dtype is dtypes.float32)
+    count = convert(expect_integer(exponent), dtypes.int32, saturate=True)
+    return build.call_external(name, value.dtype, (value, count))[0]
+
+
+def _python_type(dtype: DType) -> type:
+    return (bool, int, float)[literals.rank(dtype)]
+
+
+def _isinstance(value: object, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (
+        isinstance(value, Scalar) and issubclass(_python_type(value.dtype), kinds)
+    )
+
+
+def _index(x: object) -> Operand:
+    return expect_integer(x)
+
+
+def _fmod(x: Any, y: Any) -> Any:
+    return elementwise(
+        lambda a, b: floats.remainder_toward_zero(*promote(a, b, at_least=operators.FLOAT)), x, y
+    )
+
+
+def _hypot(*coordinates: Any) -> Any:
+    return functools.reduce(functools.partial(functions.elementary, "hypot"), coordinates, 0.0)
+
+
+_LIBDEVICE_NAMES = (
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log10 log1p log2 "
+    "nextafter pow remainder sin sinh sqrt tan tanh"
+)
+_ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
+    int: _to_int,
+    float: _to_float,
+    round: _rounded_to_int("rn"),
+    min: functools.partial(_extreme, "min"),
+    max: functools.partial(_extreme, "max"),
+    pow: operator.pow,
+    isinstance: _isinstance,
+    operator.index: _index,
+    math.floor: _rounded_to_int("rm"),
+    math.ceil: _rounded_to_int("rp"),
+    math.trunc: _to_int,
+    math.fabs: lambda x: abs(x if isinstance(x, Vector) else Scalar(_to_float(x))),
+    math.fmod: _fmod,
+    math.copysign: arithmetic.copysign,
+    math.isnan: functions.isnan,
+    math.isinf: functions.isinf,
+    math.isfinite: functions.isfinite,
+    math.log: _log,
+    math.ldexp: _ldexp,
+    math.hypot: _hypot,
+    math.gamma: functools.partial(functions.elementary, "tgamma"),
+    math.degrees: lambda x: x * (180 / math.pi),
+    math.radians: lambda x: x * (math.pi / 180),
+    math.prod: lambda items, start=1: current().call(functools.reduce, operator.mul, items, start),
+    **{
+        getattr(math, name): functools.partial(functions.elementary, name)
+        for name in _LIBDEVICE_NAMES.split()
+    },
+}
+
+
+def _is_typed(value: object) -> bool:
+    return isinstance(value, RuntimeValue) or (isinstance(value, tuple | list) and any(map(_is_typed, value)))
+
+
+def _dispatcher(original: Callable[..., Any], on_values: Callable[..., Any]) -> Callable[..., Any]:
+    """Python's own function on compile-time values, and ours as soon as one argument is typed."""
+
+    def dispatch(*arguments: Any, **keywords: Any) -> Any:
+        if not _is_typed((arguments, *keywords.values())):
+            return original(*arguments, **keywords)
+        try:
+            return wrap_all(on_values(*arguments, **keywords))
+        except TypeError as error:
+            if isinstance(error, TypeCheckingError):
+                raise
+            raise wrong_type(
+                "other arguments when one is a run-time value", (*arguments, *keywords)
+            ) from None
+
+    dispatch.__name__ = original.__name__
+    return operation(dispatch)
+
+
+REPLACEMENTS: dict[object, Callable[..., Any]] = {
+    print: printing.print,
+    **{original: _dispatcher(original, ours) for original, ours in _ON_RUN_TIME_VALUES.items()},
+}

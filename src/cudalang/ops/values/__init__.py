@@ -1,0 +1,1 @@
+"""The Python objects that stand for run-time values."""

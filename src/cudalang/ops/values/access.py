@@ -1,0 +1,133 @@
+"""Loads and stores, split into the widest pieces that their alignment allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cudalang import dtypes
+from cudalang.dtypes import DType, Kind, MemorySpace
+from cudalang.errors import TypeCheckingError
+from cudalang.ir import build, facts
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Value
+from cudalang.isa.rows import memory as rows
+from cudalang.ops.arguments import pointer_type, wrong_value
+from cudalang.ops.emit import emit, space_name
+from cudalang.ops.numeric.bits import reinterpret
+
+_WIDEST_ACCESS = 16
+
+
+class Hints(NamedTuple):
+    cache: str | None = None
+    policy: object = None
+
+
+NO_HINTS = Hints()
+
+
+class _Piece(NamedTuple):
+    address: Value
+    word: DType
+    words: int
+    elements: slice
+    alignment: int
+
+
+def accessed_dtype(pointer: Value) -> DType:
+    dtype = pointer_type(pointer)
+    if dtype.pointee is None:
+        raise TypeCheckingError("an opaque pointer has no element type", "Give it one with cl.bitcast.")
+    if dtype.memory_space is MemorySpace.TENSOR:
+        raise TypeCheckingError("tensor memory is reached only through the tcgen05 builtins")
+    if dtype.pointee.kind is Kind.OPAQUE:
+        raise TypeCheckingError(
+            f"a value of type {dtype.pointee} cannot be loaded or stored", "Pass its .pointer()."
+        )
+    return dtype.pointee
+
+
+def _stored_dtype(dtype: DType) -> DType:
+    return dtypes.uint8 if dtype.is_bool else dtype
+
+
+def _pieces(pointer: Value, dtype: DType, count: int, alignment: int) -> Iterator[_Piece]:
+    total, leftover = divmod(count * dtype.bitwidth, 8)
+    if leftover:
+        raise wrong_value(
+            f"two {dtype} elements share a byte, so they are accessed in pairs", "Pass an even count."
+        )
+    alignment = min(max(alignment, pointer.multiple), _WIDEST_ACCESS)
+    at = 0
+    while at < total:
+        aligned_to = min(alignment, facts.power_of_two_factor(at))
+        size = max(min(aligned_to, 1 << (total - at).bit_length() - 1), dtype.itemsize)
+        if dtype.is_number and (dtype.bitwidth >= 32 or size * 8 == dtype.bitwidth):
+            word = dtype
+        else:
+            word = dtypes.SIGNED_OF_WIDTH[max(min(size * 8, 32), dtype.bitwidth)]
+        address = build.offset(pointer, build.constant(at, dtypes.int32), 1)
+        elements = slice(at * 8 // dtype.bitwidth, (at + size) * 8 // dtype.bitwidth)
+        yield _Piece(address, word, size // word.itemsize, elements, aligned_to)
+        at += size
+
+
+def _instruction_modifiers(piece: _Piece, hints: Hints) -> dict[str, Any] | None:
+    """The modifiers of the PTX access, or None where LLVM's own will do."""
+    space = space_name(piece.address)
+    if hints is NO_HINTS and pointer_type(piece.address).memory_space is not MemorySpace.SHARED_CLUSTER:
+        return None
+    if piece.alignment < piece.word.itemsize:
+        raise wrong_value(f"this access needs the {piece.word.itemsize}-byte alignment of its elements")
+    return {
+        "space": "global" if space == "generic" else space,
+        "cache": hints.cache,
+        "policy": hints.policy is not None,
+        "cache_policy": hints.policy,
+        "count": piece.words,
+        "bits": piece.word.bitwidth,
+    }
+
+
+def to_register(value: Value) -> Value:
+    """The bits of any value, in an integer that inline PTX can take."""
+    if value.dtype.is_bool:
+        return build.convert(value, dtypes.int16)
+    return build.pack([value], dtypes.SIGNED_OF_WIDTH[max(value.dtype.bitwidth, 16)])
+
+
+def from_register(register: Value, dtype: DType) -> Value:
+    bits = build.convert(register, dtypes.SIGNED_OF_WIDTH[dtype.bitwidth])
+    return build.compare("ne", bits, 0) if dtype.is_bool else build.bitcast(bits, dtype)
+
+
+def load(
+    pointer: Value, count: int = 1, alignment: int | None = None, hints: Hints = NO_HINTS
+) -> list[Value]:
+    dtype = accessed_dtype(pointer)
+    stored, elements = _stored_dtype(dtype), []
+    for piece in _pieces(pointer, stored, count, alignment or stored.itemsize):
+        if (modifiers := _instruction_modifiers(piece, hints)) is not None:
+            words = [from_register(word, piece.word) for word in emit(rows.LOAD, piece.address, **modifiers)]
+        else:
+            types = [piece.word] * piece.words
+            words = current().append("load", (piece.address,), types, alignment=piece.alignment).results
+        elements += reinterpret(words, stored, piece.elements.stop - piece.elements.start)
+    return [build.compare("ne", element, 0) for element in elements] if dtype.is_bool else elements
+
+
+def store(
+    pointer: Value, elements: Sequence[Value], alignment: int | None = None, hints: Hints = NO_HINTS
+) -> None:
+    """`elements` have the pointer's element type."""
+    if pointer_type(pointer).memory_space is MemorySpace.CONSTANT:
+        raise TypeCheckingError("CONSTANT memory cannot be written")
+    stored = _stored_dtype(accessed_dtype(pointer))
+    elements = [build.convert(element, stored) for element in elements]
+    for piece in _pieces(pointer, stored, len(elements), alignment or stored.itemsize):
+        words = reinterpret(elements[piece.elements], piece.word, piece.words)
+        if (modifiers := _instruction_modifiers(piece, hints)) is not None:
+            emit(rows.STORE, piece.address, list(map(to_register, words)), **modifiers)
+        else:
+            current().append("store", (piece.address, *words), alignment=piece.alignment)

@@ -1,0 +1,186 @@
+"""Arrays: a pointer with a shape and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from types import GenericAlias
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.dtypes import DType
+from cudalang.errors import InvalidValueError, TypeCheckingError
+from cudalang.ir import build
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import RuntimeValue, name_allocation
+from cudalang.ops.arguments import expect_integer, operation, pointer_type, typed
+from cudalang.ops.values import access
+from cudalang.ops.values.indexing import check_index, element_address, resolve_slice
+from cudalang.ops.values.pointer import Pointer, assign, wrap
+from cudalang.ops.values.scalar import Integer, Real, Scalar
+
+Index = Integer | slice | tuple[Integer | slice, ...]
+
+
+class Array(RuntimeValue):
+    """An array in global, shared or local memory. Fewer indices than axes, or slices, give a view."""
+
+    __slots__ = ("address", "extents", "index_dtype", "steps")
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __init__(
+        self, address: Value, extents: Sequence[Value], steps: Sequence[Value], index_dtype: DType
+    ) -> None:
+        self.address = address
+        self.extents = tuple(extents)
+        self.steps = tuple(steps)
+        self.index_dtype = index_dtype  # of the extents and steps; it holds every element's offset
+
+    @property
+    def dtype(self) -> DType:
+        pointee = pointer_type(self.address).pointee
+        assert pointee is not None
+        return pointee
+
+    @property
+    def ndim(self) -> int:
+        return len(self.extents)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(_literal_or_scalar, self.extents))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """The distance between neighbours on each axis, in elements."""
+        return tuple(map(_literal_or_scalar, self.steps))
+
+    @operation
+    def pointer(self, indices: Integer | tuple[Integer, ...] = 0) -> Pointer:
+        """The address of an element. Missing indices are 0, and it is not checked against the bounds."""
+        given = self._expand(() if isinstance(indices, int) and indices == 0 else indices)
+        values = [self._index(index, axis) for axis, index in enumerate(given)]
+        return Pointer(self._address_of(values))
+
+    def get_base_pointer(self) -> Pointer:
+        """The same as `pointer()`."""
+        return self.pointer()
+
+    def get_element_pointer(self, indices: Integer | tuple[Integer, ...]) -> Pointer:
+        """The same as `pointer(indices)`."""
+        return self.pointer(indices)
+
+    def __getitem__(self, index: Index) -> Any:
+        view = self._view(index)
+        return view if view.ndim else wrap(access.load(view.address)[0])
+
+    def __setitem__(self, index: Index, value: Real | Pointer) -> None:
+        view = self._view(index)
+        if view.ndim:
+            raise TypeCheckingError(
+                f"assignment needs one index for each of the array's {self.ndim} axes",
+                "Assign the elements in a loop, or store a Vector through .pointer(…).",
+            )
+        assign(view.address, value)
+
+    def __iter__(self) -> Any:
+        raise TypeCheckingError(
+            "an array cannot be iterated over or unpacked", "Loop over range(a.shape[0])."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeCheckingError("arrays cannot be compared", "Compare their elements or their pointers.")
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
+    def __enter__(self) -> Array:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def _expand(self, index: object) -> tuple[Any, ...]:
+        parts = index if isinstance(index, tuple) else (index,)
+        ellipses = [at for at, part in enumerate(parts) if part is Ellipsis]
+        if len(ellipses) == 1:
+            before, after = parts[: ellipses[0]], parts[ellipses[0] + 1 :]
+            parts = (*before, *[slice(None)] * (self.ndim - len(parts) + 1), *after)
+        if len(parts) > self.ndim:
+            hint = "Read an array without axes as a[()]." if self.ndim == 0 else None
+            raise TypeCheckingError(
+                f"{len(parts)} indices were given for an array with {self.ndim} axes", hint
+            )
+        return parts
+
+    def _index(self, index: object, axis: int) -> Value:
+        value = typed(expect_integer(index, "an array index"))
+        if value.constant is not None and value.constant < 0:
+            return build.binary("add", self.extents[axis], build.convert(value, self.index_dtype))
+        return value
+
+    def _view(self, index: object) -> Array:
+        parts = self._expand(index)
+        firsts, extents, steps = [], [], []
+        for axis, part in enumerate(parts):
+            if isinstance(part, slice):
+                first, length, step = resolve_slice(part, self.extents[axis])
+                extents.append(length)
+                steps.append(build.binary("mul", self.steps[axis], step))
+            else:
+                first = self._index(part, axis)
+                self._check_bounds(part, first, axis)
+            firsts.append(first)
+        rest = slice(len(parts), None)
+        return Array(
+            self._address_of(firsts),
+            [*extents, *self.extents[rest]],
+            [*steps, *self.steps[rest]],
+            self.index_dtype,
+        )
+
+    def _check_bounds(self, given: object, index: Value, axis: int) -> None:
+        extent = self.extents[axis]
+        if index.constant is not None and not 0 <= index.constant < extent.high:
+            length = "" if extent.constant is None else f", whose length is {extent.constant}"
+            raise InvalidValueError(f"index {given} is out of bounds for axis {axis}{length}")
+        name = self.address.origin and self.address.origin.attributes.get("name")
+        check_index(index, self.extents, f"'{name}'" if name else "the array", axis)
+
+    def _address_of(self, indices: Sequence[Value]) -> Value:
+        wide = self.address.dtype.bitwidth == 64 and any(index.dtype.bitwidth == 64 for index in indices)
+        dtype = dtypes.int64 if wide else self.index_dtype
+        return element_address(self.address, indices, self.steps[: len(indices)], dtype)
+
+    def _static_layout(self) -> tuple[Any, ...] | None:
+        layout = tuple(value.constant for value in self.extents + self.steps)
+        return None if None in layout else layout
+
+    def parts(self) -> Sequence[object]:
+        return (self.address, *(() if self._static_layout() else self.extents + self.steps))
+
+    def with_parts(self, parts: Sequence[Any]) -> Any:
+        layout = parts[1:] or self.extents + self.steps
+        return Array(parts[0], layout[: self.ndim], layout[self.ndim :], self.index_dtype)
+
+    def type_key(self) -> Hashable:
+        return self.address.dtype, self.ndim, self.index_dtype, self._static_layout()
+
+    def type_name(self) -> str:
+        shape = " × ".join(
+            str("?" if extent.constant is None else extent.constant) for extent in self.extents
+        )
+        return f"Array[{self.dtype}, {shape or '()'}, {pointer_type(self.address).memory_space.name}]"
+
+    def adopt_name(self, name: str) -> None:
+        name_allocation(self.address, name)
+
+
+def _literal_or_scalar(value: Value) -> Any:
+    return Scalar(value) if value.constant is None else value.constant
+
+
+def row_major_steps(extents: Sequence[Value], index_dtype: DType) -> list[Value]:
+    steps = [build.constant(1, index_dtype)]
+    for extent in reversed(extents):
+        steps.append(build.binary("mul", steps[-1], extent))
+    return steps[-2::-1] if extents else []

@@ -1,0 +1,111 @@
+"""Bounds checks, slices, and the address arithmetic of an index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cudalang import dtypes
+from cudalang.dtypes import DType
+from cudalang.ir import build
+from cudalang.ir.build import binary, compare, select
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Value
+from cudalang.ops import failure
+from cudalang.ops.arguments import expect_constant_int, expect_integer, pointer_type, typed, wrong_value
+from cudalang.ops.numeric.conversion import convert
+
+
+def check_index(index: Value, shape: Value | Sequence[Value], subject: str, axis: int) -> None:
+    """With `checked=True`, stop the kernel unless the index is within the shape on this axis."""
+    ctx = current()
+    if not ctx.checked:
+        return
+    extents = [
+        build.convert(extent, dtypes.int64) for extent in ([shape] if isinstance(shape, Value) else shape)
+    ]
+    wide = build.convert(index, dtypes.int64)
+    where = (ctx.location or ctx.function.location).brief()
+
+    def report() -> None:
+        prefix, name = where.replace("%", "%%"), subject.replace("%", "%%")
+        sizes = ", ".join(["%lld"] * len(extents)) + "," * (len(extents) == 1)
+        text = f"{prefix}: index %lld is out of bounds for axis {axis} of {name} with shape ({sizes})\n"
+        failure.printf(text, [wide, *extents])
+        failure.fail(f"index out of bounds for axis {axis} of {subject}")
+
+    build.when(binary("or", compare("lt", wide, 0), compare("ge", wide, extents[axis])), report)
+
+
+def advance(pointer: Value, index: Value) -> Value:
+    """`pointer + index`, in elements."""
+    dtype = pointer_type(pointer).pointee or dtypes.uint8
+    if dtype.bitwidth < 8:
+        if index.multiple < 2:
+            raise wrong_value(
+                f"an offset into {dtype} elements must be known to be even, since two share a byte"
+            )
+        index = binary("shr", index, 1)
+    return build.offset(pointer, index, dtype.itemsize)
+
+
+def element_address(
+    pointer: Value, indices: Sequence[Value], strides: Sequence[Value], dtype: DType
+) -> Value:
+    """The address of an element that is in bounds, so its offset fits `dtype` without wrapping.
+
+    Constant parts are added last, where they become the immediate of the load or store.
+    """
+    varying, fixed = build.constant(0, dtype), 0
+    for index, stride in zip(indices, strides, strict=True):
+        index, stride = build.convert(index, dtype), build.convert(stride, dtype)
+        if isinstance(stride.constant, int):
+            index, constant = _split_constant(index, stride.constant)
+            fixed += constant * stride.constant
+        varying = binary("add", varying, binary("mul", index, stride, no_wrap=True), no_wrap=True)
+    return advance(advance(pointer, varying), build.constant(fixed, dtypes.int64))
+
+
+_SMALL_OFFSET = 1 << 16
+
+
+def _split_constant(index: Value, stride: int) -> tuple[Value, int]:
+    """Write an index as a rest plus a constant.
+
+    If adding a positive constant had wrapped, the index would be negative and so out of bounds.
+    """
+    if isinstance(index.constant, int):
+        return build.constant(0, index.dtype), index.constant
+    total = 0
+    while (op := index.made_by("add")) and isinstance(constant := op.operands[1].constant, int):
+        if stride < 0 or not 0 < (total + constant) * stride < _SMALL_OFFSET or constant < 0:
+            break
+        index, total = op.operands[0], total + constant
+    return index, total
+
+
+def resolve_slice(part: slice, length: Value) -> tuple[Value, Value, int]:
+    """The first index, the number of elements and the step, by Python's rules."""
+    dtype = length.dtype
+    step = 1 if part.step is None else expect_constant_int(part.step, "step")
+    if step == 0:
+        raise wrong_value("the step of a slice cannot be zero")
+    lowest, highest = (
+        (build.constant(0, dtype), length)
+        if step > 0
+        else (build.constant(-1, dtype), binary("sub", length, 1))
+    )
+
+    def clamped(bound: object, default: Value) -> Value:
+        if bound is None:
+            return default
+        index = convert(typed(expect_integer(bound, "slice bound")), dtype, saturate=True)
+        if index.low >= 0:
+            return binary("min", index, highest)
+        from_end = binary("max", binary("add", index, length), lowest)
+        return select(compare("lt", index, 0), from_end, binary("min", index, highest))
+
+    start = clamped(part.start, lowest if step > 0 else highest)
+    stop = clamped(part.stop, highest if step > 0 else lowest)
+    span = binary("max", binary("sub", stop, start) if step > 0 else binary("sub", start, stop), 0)
+    whole, rest = binary("div", span, abs(step)), binary("rem", span, abs(step))
+    return start, span if abs(step) == 1 else binary("add", whole, binary("min", rest, 1), no_wrap=True), step

@@ -1,0 +1,273 @@
+"""Pointers."""
+
+from __future__ import annotations
+
+from types import GenericAlias
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.dtypes import DType, MemorySpace, PointerDType
+from cudalang.errors import TypeCheckingError
+from cudalang.ir import build
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import PointerValue
+from cudalang.isa.rows import memory as rows
+from cudalang.isa.rows.barrier import FENCE
+from cudalang.ops.arguments import (
+    expect_alignment,
+    expect_enum,
+    expect_flag,
+    expect_integer,
+    expect_number,
+    expect_pointer,
+    expect_predicate,
+    operation,
+    pointer_type,
+    typed,
+    wrong_type,
+    wrong_value,
+)
+from cudalang.ops.emit import emit, known_space, space_name, to_space
+from cudalang.ops.enums import CacheHint, MemoryOrder, MemoryScope
+from cudalang.ops.numeric import integers
+from cudalang.ops.numeric.conversion import convert
+from cudalang.ops.numeric.promotion import promote_to
+from cudalang.ops.values import access
+from cudalang.ops.values.indexing import advance
+from cudalang.ops.values.scalar import Integer, Real, Scalar
+from cudalang.ops.values.vector import Vector, expect_length
+
+
+class Pointer(PointerValue):
+    """An address with an element type and a memory space. Arithmetic and indices count elements."""
+
+    __slots__ = ()
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    @property
+    def dtype(self) -> PointerDType:
+        return pointer_type(self.address)
+
+    @property
+    def opaque(self) -> bool:
+        return self.dtype.pointee is None
+
+    @property
+    def pointee_dtype(self) -> DType:
+        if self.dtype.pointee is None:
+            raise TypeCheckingError("an opaque pointer has no element type")
+        return self.dtype.pointee
+
+    @property
+    def memory_space(self) -> MemorySpace:
+        return self.dtype.memory_space
+
+    def __add__(self, offset: Integer) -> Pointer:
+        return self._advanced(typed(expect_integer(offset, "the offset of a pointer")))
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: Integer) -> Pointer:
+        count = typed(expect_integer(offset, "the offset of a pointer"))
+        return self._advanced(
+            integers.negate(build.convert(count, dtypes.SIGNED_OF_WIDTH[self.dtype.bitwidth]))
+        )
+
+    def _advanced(self, count: Value) -> Pointer:
+        if self.opaque:
+            raise TypeCheckingError(
+                "an opaque pointer has no arithmetic", "Give it an element type with cl.bitcast."
+            )
+        if self.memory_space is MemorySpace.TENSOR:  # its addresses count columns, whatever the type
+            return Pointer(build.offset(self.address, count, 1))
+        return Pointer(advance(self.address, count))
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("eq", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("ne", other)
+
+    def _compare(self, predicate: str, other: object) -> Any:
+        if not isinstance(other, Pointer):
+            return NotImplemented
+        space = self.memory_space if self.memory_space is other.memory_space else MemorySpace.GENERIC
+        addresses = [to_space(pointer.address, space) for pointer in (self, other)]
+        bits = [
+            build.bitcast(address, dtypes.UNSIGNED_OF_WIDTH[address.dtype.bitwidth]) for address in addresses
+        ]
+        return Scalar(build.compare(predicate, *bits))
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
+    def __getitem__(self, index: Integer) -> Any:
+        return wrap(access.load((self + index).address)[0])
+
+    def __setitem__(self, index: Integer, value: Real | Pointer) -> None:
+        assign((self + index).address, value)
+
+    def __iter__(self) -> Any:
+        raise TypeCheckingError("a pointer has no length to iterate over")
+
+    @operation
+    def load(
+        self,
+        *,
+        count: int | None = None,
+        alignment: int | None = None,
+        mask: Scalar | bool | None = None,
+        fill: Real | Vector = 0,
+        cache: CacheHint | str | None = None,
+        cache_policy: Scalar | None = None,
+    ) -> Any:
+        """Load one element, or a Vector of `count` consecutive ones.
+
+        `alignment` promises that the address is a multiple of that many bytes, which allows wider
+        instructions. Where `mask` is false nothing is read, and the result is `fill`.
+        """
+        dtype, length = (
+            access.accessed_dtype(self.address),
+            1 if count is None else expect_length(count, "count"),
+        )
+        if length > 1 and not dtype.is_number:
+            raise wrong_value(f"a Vector cannot hold {dtype}")
+        aligned_to, hints = expect_alignment(alignment, dtype.itemsize), _hints(cache, cache_policy)
+
+        def read() -> Any:
+            elements = access.load(self.address, length, aligned_to, hints)
+            return Vector.of(elements) if length > 1 else wrap(elements[0])
+
+        if mask is None:
+            return read()
+        fallback = (
+            fill
+            if isinstance(fill, Vector)
+            else Vector.of([convert(expect_number(fill, "fill"), dtype)] * length)
+        )
+        if fallback.dtype is not dtype or len(fallback) != length:
+            raise wrong_type(f"a number or a Vector[{dtype}, {length}]", fill, "fill")
+        parts: Any = fallback.parts()
+        result = fallback.with_parts(
+            build.when(expect_predicate(mask, "mask"), lambda: Vector(read()).parts(), parts)
+        )
+        return result if length > 1 else result[0]
+
+    @operation
+    def store(
+        self,
+        value: Real | Vector | Pointer,
+        *,
+        alignment: int | None = None,
+        cache: CacheHint | str | None = None,
+        cache_policy: Scalar | None = None,
+    ) -> None:
+        """Store one element, or a Vector's elements consecutively. They may be promoted, but not cast."""
+        dtype = access.accessed_dtype(self.address)
+        elements = [
+            _promoted(element, dtype) for element in (value if isinstance(value, Vector) else [value])
+        ]
+        access.store(
+            self.address, elements, expect_alignment(alignment, dtype.itemsize), _hints(cache, cache_policy)
+        )
+
+    @operation
+    def atomic_load(
+        self,
+        *,
+        memory_order: MemoryOrder | str = MemoryOrder.ACQUIRE,
+        memory_scope: MemoryScope | str = MemoryScope.DEVICE,
+        mmio: bool = False,
+        alignment: int | None = None,
+    ) -> Any:
+        """Load one element that other threads may be storing at the same time."""
+        modifiers = self._ordered(MemoryOrder.ACQUIRE, memory_order, memory_scope, mmio, alignment)
+        return wrap(
+            access.from_register(emit(rows.ORDERED_LOAD, self.address, **modifiers), self.pointee_dtype)
+        )
+
+    @operation
+    def atomic_store(
+        self,
+        value: Real | Pointer,
+        *,
+        memory_order: MemoryOrder | str = MemoryOrder.RELEASE,
+        memory_scope: MemoryScope | str = MemoryScope.DEVICE,
+        mmio: bool = False,
+        alignment: int | None = None,
+    ) -> None:
+        """Store one element that other threads may be accessing at the same time."""
+        modifiers = self._ordered(MemoryOrder.RELEASE, memory_order, memory_scope, mmio, alignment)
+        emit(
+            rows.ORDERED_STORE,
+            self.address,
+            access.to_register(_promoted(value, self.pointee_dtype)),
+            **modifiers,
+        )
+
+    def _ordered(
+        self, one_way: MemoryOrder, order: object, scope: object, mmio: object, alignment: object
+    ) -> Any:
+        dtype = atomic_dtype(self.address)
+        if expect_alignment(alignment, dtype.itemsize) < dtype.itemsize:
+            raise wrong_value(f"an atomic access needs the {dtype.itemsize}-byte alignment of {dtype}")
+        allowed = (MemoryOrder.RELAXED, one_way, MemoryOrder.SEQ_CST)
+        ordering = atomic_ordering(expect_enum(order, MemoryOrder, "memory_order", allowed), scope, one_way)
+        return ordering | {
+            "mmio": expect_flag(mmio, "mmio"),
+            "space": space_name(self.address),
+            "bits": dtype.bitwidth,
+        }
+
+
+def atomic_dtype(pointer: Value) -> DType:
+    dtype, space = access.accessed_dtype(pointer), known_space(pointer)
+    if space in (MemorySpace.LOCAL, MemorySpace.CONSTANT) or dtype.bitwidth < 8:
+        raise wrong_type(
+            "a pointer to whole bytes of global or shared memory", Value(dtypes.pointer_to(dtype, space))
+        )
+    return dtype
+
+
+def atomic_ordering(order: MemoryOrder, scope: object, strongest: MemoryOrder) -> dict[str, Any]:
+    """The order and scope modifiers of an atomic. PTX spells SEQ_CST as a fence before it."""
+    scope_name = expect_enum(scope, MemoryScope, "memory_scope").value
+    if order is MemoryOrder.SEQ_CST:
+        emit(FENCE, order="sc", scope=scope_name)
+        order = strongest
+    return {"order": order.value, "scope": scope_name}
+
+
+def _hints(cache: object, policy: object) -> access.Hints:
+    if cache is None and policy is None:
+        return access.NO_HINTS
+    return access.Hints(
+        None if cache is None else expect_enum(cache, CacheHint, "cache").value,
+        None if policy is None else expect_integer(policy, "cache_policy", bits=64),
+    )
+
+
+def _promoted(value: object, dtype: DType) -> Value:
+    if not isinstance(dtype, PointerDType):
+        return promote_to(expect_number(value, "value"), dtype)
+    pointer = expect_pointer(value, "value")
+    if dtype.pointee not in (None, pointer_type(pointer).pointee):
+        raise wrong_type(f"a {dtype}", value, "value")
+    return build.bitcast(to_space(pointer, dtype.memory_space), dtype)
+
+
+def assign(address: Value, value: object) -> None:
+    """`a[i] = value`: store one element, converted as by a cast."""
+    dtype = access.accessed_dtype(address)
+    if isinstance(value, Vector):
+        raise TypeCheckingError("a Vector cannot be assigned to one element", "Use .pointer(i).store(v).")
+    element = (
+        convert(expect_number(value, "the assigned value"), dtype)
+        if dtype.is_number
+        else _promoted(value, dtype)
+    )
+    access.store(address, [element])
+
+
+def wrap(value: Value) -> Any:
+    return Pointer(value) if isinstance(value.dtype, PointerDType) else Scalar(value)

@@ -1,0 +1,251 @@
+"""Vectors: immutable runs of scalars in registers."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator, Sequence
+from types import GenericAlias
+from typing import Any
+
+from cudalang import dtypes
+from cudalang.dtypes import DType
+from cudalang.errors import InvalidValueError, TypeCheckingError
+from cudalang.ir import build
+from cudalang.ir.nodes import Value
+from cudalang.ir.protocol import RuntimeValue
+from cudalang.ops.arguments import (
+    Operand,
+    as_operand,
+    constant_of,
+    expect_constant_int,
+    expect_dtype,
+    expect_enum,
+    expect_flag,
+    expect_integer,
+    expect_number,
+    operation,
+    wrong_type,
+    wrong_value,
+)
+from cudalang.ops.numeric import operators
+from cudalang.ops.numeric.bits import bitcast, from_words, reinterpret, to_words
+from cudalang.ops.numeric.conversion import convert_all
+from cudalang.ops.numeric.promotion import as_dtype, common_dtype, promote_to
+from cudalang.ops.values.indexing import check_index
+from cudalang.ops.values.scalar import Elementwise, Integer, Operators, Real, Scalar
+
+MAX_ELEMENTS = 4096
+
+
+class VectorReduction(enum.Enum):
+    """How `Vector.reduce` combines elements."""
+
+    add = "add"
+    mul = "mul"
+    bitwise_and = "bitwise_and"
+    bitwise_or = "bitwise_or"
+    bitwise_xor = "bitwise_xor"
+    max = "max"
+    min = "min"
+
+
+def reducer(op: VectorReduction, propagate_nan: bool = False) -> Elementwise:
+    if op in (VectorReduction.min, VectorReduction.max):
+        return operators.Packed(operators.extremum_lanes, 0, op.value, propagate_nan=propagate_nan)
+    if propagate_nan:
+        raise wrong_value(f"propagate_nan applies to min and max, not {op.name}")
+    return getattr(operators, op.value)  # type: ignore[no-any-return]
+
+
+def expect_length(value: object, name: str) -> int:
+    length = expect_constant_int(value, name, least=1)
+    if length > MAX_ELEMENTS:
+        raise wrong_value(f"a Vector has at most {MAX_ELEMENTS:,} elements, not {length:,}")
+    return length
+
+
+class Vector(Operators, RuntimeValue):
+    """An immutable sequence of numbers of one type. Operators and math functions apply to each element.
+
+    Elements that are themselves Vectors are concatenated. With `dtype`, elements are promoted to it.
+    """
+
+    __slots__ = ("elements",)
+    elements: tuple[Value, ...]
+
+    def __init__(self, *elements: Real | Vector, dtype: DType | None = None) -> None:
+        operands: list[Operand] = []
+        for element in elements:
+            operand = as_operand(element)
+            if operand is None and not isinstance(element, Vector):
+                raise TypeCheckingError(
+                    f"a Vector holds numbers, not {type(element).__name__}", "Unpack it with *."
+                )
+            operands += element.elements if isinstance(element, Vector) else [expect_number(operand)]
+        if not operands:
+            raise InvalidValueError("a Vector needs at least one element")
+        if dtype is None:
+            common = common_dtype(operands)
+            self.elements = tuple(as_dtype(operand, common) for operand in operands)
+        else:
+            self.elements = tuple(promote_to(operand, expect_dtype(dtype)) for operand in operands)
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    @staticmethod
+    def of(elements: Sequence[Value]) -> Vector:
+        vector = object.__new__(Vector)
+        vector.elements = tuple(elements)
+        return vector
+
+    @staticmethod
+    @operation
+    def fill(value: Real, length: int, dtype: DType | None = None) -> Vector:
+        """A Vector of `length` copies of `value`."""
+        expect_number(value, "value")
+        return Vector.of(Vector(value, dtype=dtype).elements * expect_length(length, "length"))
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self.elements[0].dtype
+
+    @property
+    def element_count(self) -> int:
+        return len(self.elements)
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.elements),)
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    def __iter__(self) -> Iterator[Scalar]:
+        return map(Scalar, self.elements)
+
+    def __getitem__(self, index: Integer | slice) -> Any:
+        if isinstance(index, slice):
+            if not self.elements[index]:
+                raise InvalidValueError("this slice of the Vector is empty")
+            return Vector.of(self.elements[index])
+        position = self._position(index)
+        if isinstance(position, int):
+            return Scalar(self.elements[position])
+        result = self.elements[0]
+        for at, element in enumerate(self.elements[1 : position.high + 1], start=1):
+            result = build.select(build.compare("eq", position, at), element, result)
+        return Scalar(result)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise TypeCheckingError("a Vector cannot be changed", "Write v = v.with_item(i, x).")
+
+    @operation
+    def with_item(self, index: Integer, value: Real) -> Vector:
+        """A copy with one element replaced."""
+        position, new = self._position(index), promote_to(expect_number(value, "value"), self.dtype)
+        if isinstance(position, int):
+            return Vector.of([new if at == position else old for at, old in enumerate(self.elements)])
+        replaced = [
+            build.select(build.compare("eq", position, at), new, old) for at, old in enumerate(self.elements)
+        ]
+        return Vector.of(replaced)
+
+    def _position(self, index: object) -> int | Value:
+        operand = expect_integer(index, "index")
+        if isinstance(operand, Value) and operand.constant is None:
+            check_index(operand, build.constant(len(self), dtypes.int32), "a Vector", 0)
+            return build.convert(operand, dtypes.int32)
+        position = int(constant_of(operand) or 0)
+        if not -len(self) <= position < len(self):
+            raise InvalidValueError(f"index {position} is out of bounds for a Vector of {len(self)} elements")
+        return position % len(self)
+
+    @operation
+    def astype(self, dtype: DType) -> Vector:
+        """Convert each element, as a cast does."""
+        return Vector.of(convert_all(self.elements, expect_dtype(dtype)))
+
+    __cudalang_cast__ = astype
+
+    @operation
+    def bitcast(self, dtype: DType) -> Vector:
+        """See each element's bits as another type of the same width."""
+        return Vector.of([bitcast(element, _expect_number_dtype(dtype)) for element in self.elements])
+
+    @operation
+    def reinterpret_as_scalar(self, dtype: DType) -> Scalar:
+        """All the bits as one scalar, the first element in the lowest."""
+        return Scalar(reinterpret(self.elements, _expect_number_dtype(dtype), 1)[0])
+
+    @operation
+    def reinterpret_as_vector(self, dtype: DType, length: int) -> Vector:
+        """All the bits as `length` elements of another type, little-endian."""
+        return Vector.of(
+            reinterpret(self.elements, _expect_number_dtype(dtype), expect_length(length, "length"))
+        )
+
+    @operation
+    def reduce(
+        self, op: VectorReduction | str, *, propagate_nan: bool = False, reassociate: bool = False
+    ) -> Scalar:
+        """Combine the elements from left to right, or with `reassociate` as a tree."""
+        combine = reducer(expect_enum(op, VectorReduction, "op"), expect_flag(propagate_nan, "propagate_nan"))
+        items = list(self.elements)
+        while expect_flag(reassociate, "reassociate") and len(items) > 1:
+            half = len(items) // 2
+            merged = elementwise(combine, Vector.of(items[:half]), Vector.of(items[half : 2 * half]))
+            items = [*merged.elements, *items[2 * half :]]
+        return Scalar(functools.reduce(combine, items))
+
+    def _apply(self, function: Elementwise, *operands: Any) -> Any:
+        if all(isinstance(operand, Vector) or as_operand(operand) is not None for operand in operands):
+            return elementwise(function, *operands)
+        return NotImplemented
+
+    # Narrow elements cross branches and loops packed into words, which takes fewer registers.
+    def parts(self) -> Sequence[object]:
+        return to_words(self.elements) if self._travels_packed() else self.elements
+
+    def with_parts(self, parts: Sequence[Any]) -> Any:
+        return Vector.of(from_words(parts, self.dtype, len(self)) if self._travels_packed() else parts)
+
+    def _travels_packed(self) -> bool:
+        return self.dtype.bitwidth < 32 and not self.dtype.is_bool
+
+    def type_name(self) -> str:
+        return f"Vector[{self.dtype}, {len(self)}]"
+
+    def __hash__(self) -> int:
+        return hash(self.elements)
+
+
+def _expect_number_dtype(dtype: object) -> DType:
+    if not expect_dtype(dtype).is_number:
+        raise wrong_type("a number type", dtype, "dtype")
+    return expect_dtype(dtype)
+
+
+def elementwise(function: Elementwise, *operands: object) -> Any:
+    """Apply a function of scalars to scalars, or to each element of Vectors, with scalars broadcast."""
+    lengths = {len(operand) for operand in operands if isinstance(operand, Vector)}
+    if not lengths:
+        return Scalar(function(*map(expect_number, operands)))
+    if len(lengths) > 1:
+        raise TypeCheckingError(
+            f"Vectors of {' and '.join(map(str, sorted(lengths)))} elements cannot be combined"
+        )
+    length = lengths.pop()
+    columns = [
+        item.elements if isinstance(item, Vector) else [expect_number(item)] * length for item in operands
+    ]
+    rows = list(zip(*columns, strict=True))
+    if isinstance(function, operators.Packed):
+        return Vector.of(
+            [result for at in range(0, length, 2) for result in function.apply(rows[at : at + 2])]
+        )
+    return Vector.of([function(*row) for row in rows])
+
+
+Numeric = Vector | Scalar | float

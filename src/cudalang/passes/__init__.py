@@ -1,0 +1,1 @@
+"""HIR-to-HIR passes, and the launch plan that they produce."""

@@ -1,0 +1,65 @@
+"""Runs the passes, and gathers what a launcher needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cudalang.abi.constraints import ArrayConstraint, ScalarConstraint
+from cudalang.abi.plan import LaunchPlan, Parameter, Slot
+from cudalang.abi.tensor_map import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
+from cudalang.errors import InvalidValueError
+from cudalang.ir.nodes import Function
+from cudalang.passes.dead_code import remove_dead_code
+from cudalang.passes.shared_memory import place_shared_arrays
+from cudalang.passes.written_arrays import written_arguments
+from cudalang.target import TargetInfo
+
+MAX_PARAMETER_BYTES = 32764
+
+
+def plan_launch(
+    function: Function, parameters: Sequence[Parameter], gpu: TargetInfo, restrict: bool
+) -> LaunchPlan:
+    remove_dead_code(function)
+    shared = place_shared_arrays(function, gpu)
+    written = {
+        at
+        for at in written_arguments(function)
+        if not isinstance(parameters[at].constraint, ScalarConstraint)
+    }
+    slots, end = [], 0
+    for op in function.slots:
+        dtype = op.result.dtype if op.opcode == "parameter" else None
+        size, alignment = (
+            (dtype.itemsize, dtype.itemsize) if dtype else (TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT)
+        )
+        slots.append(Slot(end + -end % alignment, dtype, op.attributes["source"]))
+        end = slots[-1].offset + size
+        # Only arrays that are never written: LLVM would move a written one's accesses across barriers.
+        index = op.attributes.get("argument")
+        if restrict and dtype and index is not None and index not in written:
+            op.attributes["read_only"] = isinstance(parameters[index].constraint, ArrayConstraint)
+    if end > MAX_PARAMETER_BYTES:
+        raise InvalidValueError(
+            f"the kernel's parameters take {end:,} bytes, but at most {MAX_PARAMETER_BYTES:,} are allowed",
+            "Pass the data in an array.",
+            function.location,
+        )
+    bounds = function.bounds
+    return LaunchPlan(
+        name=function.name,
+        symbol=function.symbol,
+        gpu_name=gpu.gpu_name,
+        parameters=tuple(
+            parameter._replace(written=at in written) for at, parameter in enumerate(parameters)
+        ),
+        slots=tuple(slots),
+        buffer_size=end,
+        shared_regions=shared.regions,
+        static_shared_bytes=shared.static_bytes,
+        dynamic_shared_bytes=shared.dynamic_bytes,
+        thread_count=bounds.thread_count,
+        block_in_cluster_count=bounds.block_in_cluster_count,
+        max_threads_per_block=bounds.max_threads_per_block and math.prod(bounds.max_threads_per_block),
+    )

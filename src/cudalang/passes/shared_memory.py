@@ -1,0 +1,88 @@
+"""Places the shared arrays: each in a PTX variable of its own, or at an offset in the dynamic one."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import NamedTuple
+
+from cudalang import dtypes
+from cudalang.abi.expressions import Expression, apply
+from cudalang.abi.plan import DYNAMIC_SHARED_ALIGNMENT, SharedRegion
+from cudalang.dtypes import DType
+from cudalang.errors import InvalidValueError
+from cudalang.ir import build
+from cudalang.ir.nodes import Function, Operation
+from cudalang.target import TargetInfo
+
+DYNAMIC_SYMBOL = "dynamic$shared"
+_STATIC_LIMIT = 48 * 1024  # more is allowed only as dynamic shared memory
+
+
+class SharedLayout(NamedTuple):
+    regions: tuple[SharedRegion, ...]
+    static_bytes: int
+    dynamic_bytes: Expression
+
+
+def _element(op: Operation) -> DType:
+    return op.result.dtype.pointee  # type: ignore[attr-defined, no-any-return]
+
+
+def _size(op: Operation) -> Expression:
+    dtype = _element(op)
+    count = functools.reduce(functools.partial(apply, "mul"), op.attributes["shape"], dtype.itemsize)
+    return apply("div", apply("add", count, 1), 2) if dtype.bitwidth == 4 else count
+
+
+def _aligned(offset: Expression, alignment: int) -> Expression:
+    return apply("and", apply("add", offset, alignment - 1), -alignment)
+
+
+def _lay_out(arrays: list[Operation], start: Expression) -> tuple[dict[Operation, Expression], Expression]:
+    offsets, end = {}, start
+    for op in sorted(arrays, key=lambda op: -op.attributes["alignment"]):
+        offsets[op] = _aligned(end, op.attributes["alignment"])
+        end = apply("add", offsets[op], _size(op))
+    return offsets, end
+
+
+def place_shared_arrays(function: Function, gpu: TargetInfo) -> SharedLayout:
+    """Gives each `shared` operation a `symbol`, and either a `size` or its offset as an operand."""
+    arrays = [op for op in function.body.walk() if op.opcode == "shared"]
+    static = [op for op in arrays if not op.attributes["dynamic"]]
+    dynamic = [op for op in arrays if op.attributes["dynamic"]]
+    offsets, static_bytes = _lay_out(static, 0)
+    assert isinstance(static_bytes, int)
+    if static_bytes > gpu.max_shared_memory_per_block:
+        raise InvalidValueError(
+            f"the shared arrays need {static_bytes:,} bytes, but a block on {gpu} can have "
+            f"{gpu.max_shared_memory_per_block:,}",
+            location=max(static, key=lambda op: _size(op)).location,  # type: ignore[arg-type, return-value]
+        )
+    reserved = _aligned(static_bytes, DYNAMIC_SHARED_ALIGNMENT) if dynamic else static_bytes
+    assert isinstance(reserved, int)
+    if static_bytes <= _STATIC_LIMIT:
+        offsets, static_bytes, reserved = {}, reserved, 0
+    else:
+        static_bytes = 0
+    dynamic_offsets, dynamic_bytes = _lay_out(dynamic, reserved)
+    offsets |= dynamic_offsets
+    regions = tuple(_place(function, op, number, offsets.get(op)) for number, op in enumerate(arrays))
+    return SharedLayout(regions, static_bytes, dynamic_bytes)
+
+
+def _place(function: Function, op: Operation, number: int, offset: Expression | None) -> SharedRegion:
+    name = op.attributes["name"] or f"shared_array at {op.location.brief() if op.location else number}"
+    if offset is None:
+        stem = re.sub(r"\W", "_", op.attributes["name"] or "shared", flags=re.ASCII)
+        op.attributes.update(symbol=f"{stem}${function.symbol}${number}", size=_size(op))
+    else:
+        op.attributes.update(symbol=DYNAMIC_SYMBOL, size=None, alignment=DYNAMIC_SHARED_ALIGNMENT)
+        if isinstance(offset, int):
+            op.operands = [build.constant(offset, dtypes.int32)]
+        else:  # the launcher computes it
+            function.slots.append(slot := Operation("parameter", (), {"source": offset}, op.location))
+            op.operands = [slot.add_result(dtypes.int32)]
+    symbol, shape = op.attributes["symbol"], op.attributes["shape"]
+    return SharedRegion(name, symbol, offset or 0, _size(op), _element(op).itemsize, shape)

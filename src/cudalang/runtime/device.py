@@ -1,0 +1,102 @@
+"""Questions about the GPU, or about the one that a simulator stands for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cudalang import driver
+from cudalang.abi.launch import DeviceProperties, Launch
+from cudalang.compilation.options import Shape, to_dim3
+from cudalang.errors import CudaLangError, without_compiler_frames
+from cudalang.runtime import gpu, shapes
+from cudalang.runtime.kernel import Kernel
+from cudalang.runtime.launch import Call, prepare, refusing
+from cudalang.runtime.streams import Stream, resolve_stream
+from cudalang.target import ComputeCapability
+
+_RESERVED_SHARED_BYTES = 1024  # for each block, from compute capability 8.0
+_SHARED_GRANULE = 128
+
+
+def device_properties(stream: Any = None) -> DeviceProperties:
+    """The name and limits of the device that `stream` runs on; by default, the current one."""
+    destination = resolve_stream(stream) or Stream(0)
+    if not isinstance(destination, Stream):
+        return destination.properties
+    return gpu.properties_of(driver.current_device() if destination.device is None else destination.device)
+
+
+def get_compute_capability(stream: Any = None) -> ComputeCapability:
+    """The `major` and `minor` version of the device. It unpacks, and compares with tuples."""
+    return ComputeCapability(*device_properties(stream).compute_capability)
+
+
+class Occupancy(NamedTuple):
+    """How much of a launch can be resident at once."""
+
+    blocks_per_multiprocessor: int
+    blocks: int  # on the whole device
+    clusters: int  # on the whole device; without clusters, each block is one
+
+
+def occupancy(
+    kernel: Kernel,
+    args: Sequence[Any],
+    thread_count: Shape | None = None,
+    *,
+    block_in_cluster_count: Shape | None = None,
+    stream: Any = None,
+) -> Occupancy:
+    """How many blocks and clusters of `kernel(*args)` fit on the device. It compiles, but runs nothing."""
+    try:
+        call = prepare(stream, kernel, args)
+        with refusing(kernel):
+            cluster = block_in_cluster_count or call.compiled.plan.block_in_cluster_count or 1
+            one_cluster = to_dim3("block_in_cluster_count", cluster)
+        return occupancy_of(call, call.check(one_cluster, thread_count, block_in_cluster_count, None))
+    except CudaLangError as error:
+        raise without_compiler_frames(error) from error.__cause__
+
+
+def occupancy_of(call: Call, launch: Launch) -> Occupancy:
+    threads, size = (
+        max(math.prod(launch.inputs.thread_count), 1),
+        math.prod(launch.block_in_cluster_count or ()),
+    )
+    multiprocessors = call.properties.multiprocessor_count
+    if not isinstance(call.destination, Stream):
+        resident = _estimated_blocks(call, threads, launch.dynamic_shared_bytes)
+        clusters = resident * multiprocessors // size
+        return Occupancy(resident, clusters * size, clusters)
+    api, device = driver.api(), call.destination.device
+    assert device is not None
+    with gpu.current_context(device):
+        loaded = call.loaded(device)
+        query = api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            loaded.function, threads, launch.dynamic_shared_bytes
+        )
+        resident = driver.check(query)
+        clusters = resident * multiprocessors
+        if size > 1:
+            clusters = driver.check(
+                api.cuOccupancyMaxActiveClusters(loaded.function, loaded.configuration(launch, 0))
+            )
+    return Occupancy(resident, clusters * size, clusters)
+
+
+def _estimated_blocks(call: Call, threads: int, dynamic_shared_bytes: int) -> int:
+    limits, used = call.properties, call.compiled.resources
+    warps = math.ceil(threads / shapes.WARP_SIZE)
+    shared = (
+        used.shared_bytes
+        + dynamic_shared_bytes
+        + _RESERVED_SHARED_BYTES * (limits.compute_capability >= (8, 0))
+    )
+    return min(
+        limits.max_blocks_per_multiprocessor,
+        limits.max_threads_per_multiprocessor // (warps * shapes.WARP_SIZE),
+        shapes.warps_that_fit(used.registers) // warps,
+        limits.max_shared_memory_per_multiprocessor // max(shared + -shared % _SHARED_GRANULE, 1),
+    )

@@ -1,0 +1,130 @@
+"""`@cl.kernel`, and the specialisations that a kernel has compiled."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, NoReturn, TypedDict, Unpack, overload
+
+from cudalang.abi.plan import LaunchPlan
+from cudalang.backend.ptxas import Resources
+from cudalang.compilation import stages
+from cudalang.compilation.definition import KernelDefinition
+from cudalang.compilation.options import KernelOptions, Shape, Targets
+from cudalang.compilation.result import Timings
+from cudalang.compilation.signature import KernelSignature
+from cudalang.compilation.specialization import Key, build_parameter
+from cudalang.errors import LaunchError
+from cudalang.frontend.dependencies import Read, first_change
+from cudalang.target import TargetInfo
+
+
+@dataclass(eq=False)
+class Specialization:
+    """A kernel compiled for one kind of arguments and one target."""
+
+    target: TargetInfo
+    plan: LaunchPlan
+    ptx: str
+    cubin: bytes
+    resources: Resources
+    reads: tuple[Read, ...]
+    loaded: dict[int, Any] = field(default_factory=dict)  # by device
+
+
+class Kernel:
+    """A function that `cl.launch` runs. It is compiled for each new kind of arguments."""
+
+    def __init__(self, function: Callable[..., Any], options: KernelOptions) -> None:
+        self.__cudalang_kernel__ = KernelDefinition(function, options)
+        functools.update_wrapper(self, self.__cudalang_kernel__.function, updated=())
+        self._specializations: dict[tuple[Any, ...], Specialization] = {}
+        self._locks: dict[int, threading.RLock] = {}  # by process: a forked child must not inherit a held one
+
+    def specialization(self, keys: tuple[Key, ...], gpu: TargetInfo, simulated: bool) -> Specialization:
+        key = (keys, gpu, simulated)
+        found = self._current(key)
+        if found is None:
+            with self._locks.setdefault(os.getpid(), threading.RLock()):
+                found = self._specializations[key] = self._current(key) or self._compile(keys, gpu, simulated)
+        return found
+
+    def _current(self, key: tuple[Any, ...]) -> Specialization | None:
+        found = self._specializations.get(key)
+        return found if found is not None and first_change(found.reads) is None else None
+
+    def _compile(self, keys: tuple[Key, ...], gpu: TargetInfo, simulated: bool) -> Specialization:
+        definition, timings = self.__cudalang_kernel__, Timings()
+        options = definition.options.updated({"debug_info": "line"} if simulated else {})
+        arch = (options.targets() or Targets(gpu, gpu)).arch
+        if not arch.runs_on(gpu):
+            raise LaunchError(f"{definition.name} is declared for {arch}, which cannot run on this {gpu} GPU")
+        targets = Targets(arch, gpu)
+        lowered = stages.build_hir(
+            definition, KernelSignature(list(map(build_parameter, keys))), options, targets, timings
+        )
+        result = stages.build_cubin([lowered], options, targets, timings)
+        return Specialization(gpu, lowered.plan, result.ptx, result.cubin, result.resources, lowered.reads)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
+        """As a method, the kernel sees `self` as a compile-time value."""
+        if instance is None:
+            return self
+        definition = self.__cudalang_kernel__
+        bound = getattr(instance, "__dict__", {})
+        if definition.name not in bound or bound[definition.name].__wrapped__ is not definition.function:
+            bound[definition.name] = Kernel(MethodType(definition.function, instance), definition.options)
+        return bound[definition.name]  # type: ignore[no-any-return]
+
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
+        name = self.__cudalang_kernel__.name
+        raise LaunchError(
+            f"{name} is a kernel, which cannot be called",
+            f"Launch it: cl.launch(stream, block_count, thread_count, {name}, (…,))",
+        )
+
+    def __repr__(self) -> str:
+        return f"<cudalang kernel {self.__cudalang_kernel__.function.__qualname__}>"
+
+
+class _Options(TypedDict, total=False):
+    opt_level: int
+    debug_info: str
+    arch: str | None
+    gpu_name: str | None
+    max_threads_per_block: Shape | None
+    max_blocks_per_cluster: int | None
+    max_registers_per_thread: int | None
+    min_blocks_per_sm: int | None
+    checked: bool
+    restrict: bool
+    contract: bool
+    thread_count: Shape | Callable[..., Shape] | None
+    block_in_cluster_count: Shape | Callable[..., Shape] | None
+
+
+@overload
+def kernel(function: Callable[..., Any], /, **options: Unpack[_Options]) -> Kernel: ...
+@overload
+def kernel(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a function a kernel.
+
+    Args:
+        opt_level: From 0 to 3, the default.
+        debug_info: "line" lets profilers and sanitizers show Python lines.
+        arch, gpu_name: Compile for this target instead of the GPU's own.
+        thread_count, block_in_cluster_count: Fix these shapes, making them compile-time values. Each is
+            a shape, or a function whose parameters are named after `Constant` parameters of the kernel.
+        max_threads_per_block, max_blocks_per_cluster: Promise that no launch exceeds these.
+        max_registers_per_thread, min_blocks_per_sm: Limit the registers, directly or by occupancy.
+        checked: Stop at an index out of bounds, an integer division by zero or a false `assume`.
+        restrict: Promise that no array that the kernel writes overlaps one that it only reads.
+        contract: False keeps multiplications and additions from being fused.
+    """
+    chosen = KernelOptions().updated(options)
+    return functools.partial(Kernel, options=chosen) if function is None else Kernel(function, chosen)

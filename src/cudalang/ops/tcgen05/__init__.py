@@ -1,0 +1,1 @@
+"""Blackwell's tensor cores: descriptors, tensor memory, and the MMAs."""

@@ -1,0 +1,1 @@
+"""The tensor cores up to Hopper."""

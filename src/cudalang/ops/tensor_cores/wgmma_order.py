@@ -1,0 +1,205 @@
+"""Proves, along every path, that registers in use by `wgmma` are left alone until a wait covers them.
+
+An accumulator is followed through its first register, and operand A through each of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudalang.errors import Location, TypeCheckingError
+from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
+from cudalang.passes.dataflow import FOR_BOUNDS, carried_arguments
+
+STEP = "wgmma"  # the attribute that holds an operation's Step
+_UNCOMMITTED = -1
+_IDLE = math.inf
+
+
+class Step(NamedTuple):
+    """What an operation does to accumulators and groups. `kind` names a method of `_Analysis`."""
+
+    kind: str
+    accumulator: Value | None = None
+    a_registers: Sequence[Value] = ()
+    pending: int = 0
+
+
+class _Status(NamedTuple):
+    """The worst that any path has done to a register."""
+
+    newer_groups: float = _IDLE  # committed after the last wgmma that uses it
+    issued_at: Location | None = None
+    fenced: bool = False
+    defined: bool = True  # on some path, since which are taken may depend on `accumulate`
+    taken_at: Location | None = None  # where a newer accumulator replaced it
+
+    def merged(self, other: _Status) -> _Status:
+        newest = other if other.newer_groups < self.newer_groups else self
+        return newest._replace(
+            fenced=self.fenced and other.fenced,
+            defined=self.defined or other.defined,
+            taken_at=self.taken_at or other.taken_at,
+        )
+
+
+_PLAIN = _Status()
+_State = dict[Value, _Status]  # None stands for a place that no path reaches
+
+
+def _merge(first: _State | None, second: _State | None) -> _State | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return {value: first.get(value, _PLAIN).merged(second.get(value, _PLAIN)) for value in first | second}
+
+
+def _passing(state: _State, sources: Sequence[Value], destinations: Sequence[Value]) -> _State:
+    """The state after a jump that gives `destinations` their values."""
+    passed = dict(state)
+    for source, destination in zip(sources, destinations, strict=True):
+        if source in state or destination in state:
+            passed[destination] = state.get(source, _PLAIN)
+    return passed
+
+
+def _line(location: Location | None) -> str:
+    return location.brief() if location else "an earlier line"
+
+
+def _always_iterates(loop: Operation) -> bool:
+    start, stop, step = loop.operands[:FOR_BOUNDS]
+    return (step.low > 0 and start.high < stop.low) or (step.high < 0 and start.low > stop.high)
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        self.exits: dict[Operation, _State | None] = {}
+        self.repeats: dict[Operation, _State | None] = {}
+        self.a_registers: set[Value] = set()
+        self.freed: dict[Operation, dict[Value, None]] = defaultdict(dict)
+        self.reads_undefined: dict[Operation, bool] = {}
+
+    def run(self, region: Region, entry: _State) -> None:
+        state: _State | None = dict(entry)
+        for op in region.operations:
+            if state is None:
+                return
+            if (step := op.attributes.get(STEP)) is not None:
+                getattr(self, step.kind)(op, step, state)
+            elif op.regions:
+                self.exits[op] = None
+                if op.opcode in LOOPS:
+                    self._loop(op, state)
+                else:
+                    for inner in op.regions:
+                        self.run(inner, state)
+                state = self.exits.pop(op)
+            elif (target := op.attributes.get("target")) is not None:
+                repeats = op.opcode == "continue"
+                arrivals = self.repeats if repeats else self.exits
+                receivers = carried_arguments(target) if repeats else target.results
+                arrivals[target] = _merge(arrivals[target], _passing(state, op.operands, receivers))
+
+    def _loop(self, op: Operation, state: _State) -> None:
+        carried = carried_arguments(op)
+        head = _passing(state, op.operands[FOR_BOUNDS if op.opcode == "for" else 0 :], carried)
+        while True:
+            self.repeats[op] = None
+            self.run(op.regions[0], head)
+            widened = _merge(head, self.repeats[op]) or {}
+            if widened == head:
+                break
+            head = widened
+        last = self.repeats.pop(op)
+        if op.opcode == "for" and (ending := last if _always_iterates(op) else head) is not None:
+            self.exits[op] = _merge(self.exits[op], _passing(ending, carried, op.results))
+
+    def _take(self, op: Operation, step: Step, state: _State) -> _Status:
+        """The status of the step's accumulator, which the step uses up if wgmma has had it."""
+        assert step.accumulator is not None
+        status = state.get(step.accumulator, _PLAIN)
+        if status.taken_at is not None:
+            raise TypeCheckingError(
+                f"this accumulator was already passed on at {_line(status.taken_at)}",
+                "Go on with what that call returned, as in acc = cl.wgmma(acc, …).",
+                op.location,
+            )
+        if status.fenced or status.issued_at is not None:
+            state[step.accumulator] = status._replace(taken_at=op.location)
+        return status
+
+    def undefined(self, op: Operation, step: Step, state: _State) -> None:
+        state[op.results[0]] = _Status(defined=False)
+
+    def tie(self, op: Operation, step: Step, state: _State) -> None:
+        state[op.results[0]] = self._take(op, step, state)._replace(fenced=True)
+
+    def tie_a(self, op: Operation, step: Step, state: _State) -> None:
+        for register in step.a_registers:
+            if (status := state.get(register, _PLAIN)).newer_groups != _IDLE:
+                raise TypeCheckingError(
+                    f"the wgmma at {_line(status.issued_at)} may still be reading this operand A "
+                    "from the previous iteration",
+                    "Wait for its group first, or alternate between two operands in the loop's body.",
+                    op.location,
+                )
+            state[register] = _Status(fenced=True)
+
+    def multiply(self, op: Operation, step: Step, state: _State) -> None:
+        status = self._take(op, step, state)
+        unfenced = [not status.fenced, not all(state.get(word, _PLAIN).fenced for word in step.a_registers)]
+        if any(unfenced):
+            raise TypeCheckingError(
+                f"wgmma needs its {'accumulator' if unfenced[0] else 'operand A'} from wgmma_fence",
+                "Write acc = cl.wgmma_fence(acc), or acc, a = cl.wgmma_fence(acc, a), before it.",
+                op.location,
+            )
+        self.reads_undefined[op] = not status.defined and op.operands[-1].constant is True
+        self.a_registers.update(step.a_registers)
+        issued = _Status(_UNCOMMITTED, op.location, fenced=True)
+        state.update(dict.fromkeys(step.a_registers, issued))
+        state[op.results[0]] = issued._replace(defined=not self.reads_undefined[op])
+
+    def commit(self, op: Operation, step: Step, state: _State) -> None:
+        for register, status in state.items():
+            state[register] = status._replace(newer_groups=status.newer_groups + 1)
+
+    def wait(self, op: Operation, step: Step, state: _State) -> None:
+        for register, status in state.items():
+            if step.pending <= status.newer_groups < _IDLE:
+                state[register] = status._replace(newer_groups=_IDLE)
+                if register in self.a_registers:
+                    self.freed[op][register] = None
+
+    def release(self, op: Operation, step: Step, state: _State) -> None:
+        status = self._take(op, step, state)
+        if status.newer_groups == _UNCOMMITTED:
+            raise TypeCheckingError(
+                f"the wgmma at {_line(status.issued_at)} may not be committed here, so no wait covers it",
+                "Call cl.wgmma_commit_group() between them, on every path.",
+                op.location,
+            )
+        if status.newer_groups != _IDLE:
+            raise TypeCheckingError(
+                f"wgmma_wait_group({step.pending}) does not cover the wgmma at {_line(status.issued_at)}: "
+                f"its group may be among the {step.pending} newest",
+                f"Wait for {status.newer_groups}, or release this accumulator at a later wait.",
+                op.location,
+            )
+
+
+def check_order(function: Function) -> dict[Operation, dict[Value, None]]:
+    """Refuse what cannot be proven. Returns the registers of operand A that each wait frees."""
+    analysis = _Analysis()
+    analysis.run(function.body, {})
+    for op, reads_undefined in analysis.reads_undefined.items():
+        if reads_undefined:
+            raise TypeCheckingError(
+                "wgmma adds to an accumulator whose contents are undefined",
+                "Pass accumulate=False the first time, or start from a Vector.",
+                op.location,
+            )
+    return analysis.freed

@@ -13,9 +13,17 @@ from cudalang.errors import InvalidValueError
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
+TILE_ALIGNMENT = 128  # of a tile in shared memory
+GRANULE = 16  # TMA moves memory in units of this many bytes
+GATHERED_ROWS = 4
+PADDED_ROW = 128  # the elements in a tile row of padded fp4
+IM2COL_FIELD_BITS = {3: 16, 4: 8, 5: 5}  # by rank: the width of a corner or an offset
 _MAX_RANK = 5
 _MAX_TILE_EXTENT = 256
-_GRANULE = 16  # TMA moves memory in units of this many bytes
+_MAX_TILE_BYTES = 227 * 1024
+_MAX_PIXELS = 1024
+_MAX_TRAVERSAL_STRIDE = 8
+_WIDE_PIXELS = 128
 
 
 class SwizzleMode(enum.Enum):
@@ -32,7 +40,7 @@ class SwizzleMode(enum.Enum):
     @property
     def span(self) -> int:
         """The width in bytes of the rows that are permuted."""
-        return _GRANULE << min(self.value, 3)
+        return GRANULE << min(self.value, 3)
 
 
 class TensorMapL2Promotion(enum.Enum):
@@ -44,77 +52,247 @@ class TensorMapL2Promotion(enum.Enum):
     L2_256B = 3
 
 
+class TMALoadMode(enum.Enum):
+    """How a TMA load picks its elements. The values are the PTX qualifiers."""
+
+    TILE = "tile"
+    IM2COL = "im2col"
+    IM2COL_W = "im2col::w"
+    IM2COL_W_128 = "im2col::w::128"
+    TILE_GATHER4 = "tile::gather4"
+
+
+class TMAStoreMode(enum.Enum):
+    """How a TMA store places its elements. The values are the PTX qualifiers."""
+
+    TILE = "tile"
+    IM2COL = "im2col_no_offs"
+    TILE_SCATTER4 = "tile::scatter4"
+
+
+Mode = TMALoadMode | TMAStoreMode
+IM2COL_MODES = (TMALoadMode.IM2COL, TMALoadMode.IM2COL_W, TMALoadMode.IM2COL_W_128)
+FOUR_ROW_MODES = (TMALoadMode.TILE_GATHER4, TMAStoreMode.TILE_SCATTER4)
+_PADDED_SWIZZLES = (SwizzleMode.SWIZZLE_NONE, SwizzleMode.SWIZZLE_128B, SwizzleMode.SWIZZLE_128B_ATOM_32B)
+_WIDE_SWIZZLES = (SwizzleMode.SWIZZLE_64B, SwizzleMode.SWIZZLE_128B, SwizzleMode.SWIZZLE_128B_ATOM_32B)
+
+
+@dataclass(frozen=True)
+class PixelBox:
+    """Where an im2col copy may place a filter's first tap. Each tuple has an entry for W, then H, then D.
+
+    On each axis the box runs from `lower` to the image's last index plus `upper`, in steps of `strides`.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    strides: tuple[int, ...]
+    mode: TMALoadMode = TMALoadMode.IM2COL
+
+    def __post_init__(self) -> None:
+        rank = len(self.lower) + 2
+        if rank not in IM2COL_FIELD_BITS:
+            raise InvalidValueError(f"an im2col tensor map has 3 to {_MAX_RANK} axes, not {rank}")
+        limit = 1 << IM2COL_FIELD_BITS[3 if self.is_wide else rank] - 1
+        for name, corner in (("lower_corner", self.lower), ("upper_corner", self.upper)):
+            if not all(-limit <= offset < limit for offset in corner):
+                raise InvalidValueError(f"{name} is {corner}, but {rank} axes allow {-limit} to {limit - 1}")
+            if self.is_wide and any(corner[1:]):
+                raise InvalidValueError(f"{name} is {corner}, but {self.mode.name} allows one only on W")
+        if not all(1 <= stride <= _MAX_TRAVERSAL_STRIDE for stride in self.strides):
+            raise InvalidValueError(
+                f"traversal_strides must be 1 to {_MAX_TRAVERSAL_STRIDE}, not {self.strides}"
+            )
+
+    @property
+    def is_wide(self) -> bool:
+        return self.mode is not TMALoadMode.IM2COL
+
+
 @dataclass(frozen=True)
 class TileLayout:
-    """The part of a tensor map that is known at compile time. Axis 0 is the contiguous one."""
+    """The part of a tensor map that is known at compile time. Axis 0 is the contiguous one.
+
+    With a `pixel_box` it is for im2col, and `tile_shape` is (channels, pixels). `padded` fp4 has eight
+    unused bytes after every sixteen elements in shared memory.
+    """
 
     dtype: DType
     tile_shape: tuple[int, ...]
     swizzle: SwizzleMode = SwizzleMode.SWIZZLE_NONE
     l2_promotion: TensorMapL2Promotion = TensorMapL2Promotion.NONE
+    pixel_box: PixelBox | None = None
+    padded: bool = False
 
     def __post_init__(self) -> None:
-        if not self.dtype.is_number or self.dtype is dtypes.float4_e2m1fn:
+        if not self.dtype.is_number:
             raise InvalidValueError(f"a tensor map cannot hold {self.dtype}")
+        self._check_extents()
+        self._check_row()
+        if self.padded and (self.dtype is not dtypes.float4_e2m1fn or self.tile_shape[0] != PADDED_ROW):
+            raise InvalidValueError(f"a padded tile has rows of {PADDED_ROW} {dtypes.float4_e2m1fn} elements")
+        if self.padded:
+            self._check_swizzle("a padded tile", _PADDED_SWIZZLES)
+        if self.pixel_box and self.pixel_box.is_wide:
+            self._check_swizzle(self.pixel_box.mode.name, _WIDE_SWIZZLES)
+        if (size := math.prod(self.tile_shape[1:]) * self.row_pitch) > _MAX_TILE_BYTES:
+            raise InvalidValueError(
+                f"a tile of {self.tile_shape} takes {size:,} bytes, more than any block's shared memory"
+            )
+
+    def _check_extents(self) -> None:
         if not 1 <= self.rank <= _MAX_RANK:
             raise InvalidValueError(f"a tensor map has 1 to {_MAX_RANK} axes, not {self.rank}")
-        if not all(1 <= extent <= _MAX_TILE_EXTENT for extent in self.tile_shape):
-            raise InvalidValueError(f"tile extents must be 1 to {_MAX_TILE_EXTENT}, not {self.tile_shape}")
-        row = f"a tile row of {self.tile_shape[0]} {self.dtype} elements is {self.row_bytes} bytes"
+        if self.pixel_box is None:
+            limits = [("tile extents", extent, _MAX_TILE_EXTENT) for extent in self.tile_shape]
+        else:
+            channels, pixels = self.tile_shape
+            limits = [
+                ("channels_per_pixel", channels, _MAX_TILE_EXTENT),
+                ("pixels_per_column", pixels, _MAX_PIXELS),
+            ]
+        for name, extent, limit in limits:
+            if not 1 <= extent <= limit:
+                raise InvalidValueError(f"{name} must be 1 to {limit}, not {extent}")
+
+    def _check_row(self) -> None:
+        bits = self.tile_shape[0] * self.dtype.bitwidth
+        row = f"a tile row of {self.tile_shape[0]} {self.dtype} elements is {bits / 8:g} bytes"
         hint = "tile_shape is in descriptor order: its first entry is the contiguous axis."
-        if self.row_bytes % _GRANULE:
-            raise InvalidValueError(f"{row}, but TMA needs a multiple of {_GRANULE}", hint)
+        if bits % (GRANULE * 8):
+            raise InvalidValueError(f"{row}, but TMA needs a multiple of {GRANULE}", hint)
         if self.swizzle is not SwizzleMode.SWIZZLE_NONE and self.row_bytes > self.swizzle.span:
             raise InvalidValueError(f"{row}, but {self.swizzle.name} allows {self.swizzle.span}", hint)
 
+    def _check_swizzle(self, subject: str, allowed: tuple[SwizzleMode, ...]) -> None:
+        if self.swizzle not in allowed:
+            names = ", ".join(mode.name for mode in allowed)
+            raise InvalidValueError(f"{subject} needs one of {names}, not {self.swizzle.name}")
+
     @property
     def rank(self) -> int:
-        return len(self.tile_shape)
+        return len(self.tile_shape) if self.pixel_box is None else len(self.pixel_box.lower) + 2
 
     @property
     def row_bytes(self) -> int:
-        return self.tile_shape[0] * self.dtype.itemsize
+        """The size of a tile row in global memory."""
+        return self.tile_shape[0] * self.dtype.bitwidth // 8
 
     @property
-    def transaction_bytes(self) -> int:
-        return math.prod(self.tile_shape) * self.dtype.itemsize
+    def row_pitch(self) -> int:
+        """The distance between a tile's rows in shared memory. A swizzled row takes its whole span."""
+        return max(self.row_bytes * (1 + self.padded), self.swizzle.span)
+
+    @property
+    def column_step(self) -> int:
+        """What the coordinate on axis 0 must be a multiple of."""
+        return PADDED_ROW if self.padded else GRANULE * 8 // self.dtype.bitwidth
+
+    @property
+    def blackwell_feature(self) -> str | None:
+        """What, if anything, needs compute capability 10.0."""
+        if self.dtype is dtypes.float4_e2m1fn:
+            return self.dtype.name
+        if self.pixel_box and self.pixel_box.is_wide:
+            return self.pixel_box.mode.name
+        return self.swizzle.name if self.swizzle.value > SwizzleMode.SWIZZLE_128B.value else None
+
+    def transaction_bytes(self, mode: TMALoadMode = TMALoadMode.TILE, halo: int = 0) -> int:
+        if problem := self.problem_with(mode):
+            raise InvalidValueError(problem)
+        if halo and mode not in IM2COL_MODES[1:]:
+            raise InvalidValueError(f"mode {mode.name} has no halo")
+        rows = {
+            TMALoadMode.TILE_GATHER4: GATHERED_ROWS,
+            TMALoadMode.IM2COL_W_128: _WIDE_PIXELS + _WIDE_PIXELS // 32 * halo,
+        }
+        return rows.get(mode, math.prod(self.tile_shape[1:]) + halo) * self.row_bytes
+
+    def problem_with(self, mode: Mode) -> str | None:
+        """Why a copy in this mode cannot use this layout."""
+        box = self.pixel_box
+        if box is None and mode.name.startswith("IM2COL"):
+            return f"mode {mode.name} needs a tensor map from tensor_map_im2col"
+        if box is not None and mode.name != box.mode.name:
+            return f"this tensor map is for mode {box.mode.name}, not {mode.name}"
+        if mode in FOUR_ROW_MODES and self.tile_shape[1:] != (1,):
+            return f"mode {mode.name} needs a tile_shape of (columns, 1), not {self.tile_shape}"
+        if isinstance(mode, TMALoadMode):
+            return None
+        if self.padded or self.swizzle is SwizzleMode.SWIZZLE_128B_ATOM_32B_FLIP_8B:
+            return f"a {'padded' if self.padded else self.swizzle.name} tile can be loaded, but not stored"
+        if box is not None and (min(box.lower) < 0 or max(box.upper) > 0):
+            return "an im2col store needs corners that lie inside the image"
+        return None
+
+    def problem_with_coordinate(self, mode: Mode, axis: int, coordinate: int) -> str | None:
+        if axis == 0 and coordinate % self.column_step:
+            return (
+                f"the coordinate on axis 0 is {coordinate}, but TMA needs a multiple of {self.column_step} "
+                f"{self.dtype} elements ({self.column_step * self.dtype.bitwidth // 8} bytes)"
+            )
+        if coordinate < 0 and isinstance(mode, TMAStoreMode):
+            return f"coordinate {axis} is {coordinate}, but a TMA store cannot start before the array"
+        return None
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A layout applied to an array, whose axes are in descriptor order."""
+    """A layout applied to an array, whose axes are in descriptor order. For fp4 the array counts bytes."""
 
     layout: TileLayout
     array: ArrayArgument
 
     def __post_init__(self) -> None:
-        shape, strides = self.array.shape, self.array.strides
-        if self.array.address % _GRANULE:
+        shape, strides = self.shape, self.array.strides
+        granule = GRANULE * (1 + self.layout.padded)
+        if self.array.address % granule:
             raise InvalidValueError(
-                f"TMA needs an address that is a multiple of {_GRANULE} bytes, "
-                f"but the array starts {self.array.address % _GRANULE} past one"
+                f"TMA needs an address that is a multiple of {granule} bytes, "
+                f"but the array starts {self.array.address % granule} past one"
             )
         if not all(1 <= size <= 1 << 32 for size in shape):
             raise InvalidValueError(f"TMA needs 1 to 2^32 elements on each axis, but the shape is {shape}")
-        if strides[0] != 1 and shape[0] > 1:
+        if strides[0] != 1 and self.array.shape[0] > 1:
             raise InvalidValueError(
                 f"axis 0 of a tensor map must have stride 1, but has stride {strides[0]}",
                 'For a row-major array pass order="F", which makes its last axis the descriptor\'s first.',
             )
         for axis, stride in enumerate(self.byte_strides, start=1):
-            if stride % _GRANULE or not 0 <= stride < 1 << 40:
+            if stride % granule or not 0 <= stride < 1 << 40:
                 raise InvalidValueError(
                     f"the stride of descriptor axis {axis} is {strides[axis]} elements ({stride} bytes), "
-                    f"but TMA needs a non-negative multiple of {_GRANULE} bytes below 2^40",
+                    f"but TMA needs a non-negative multiple of {granule} bytes below 2^40",
                     "Pad the rows, and pass a view of the padded array.",
                 )
+        if self.layout.padded and shape[0] % PADDED_ROW:
+            raise InvalidValueError(
+                f"padded tiles need a multiple of {PADDED_ROW} elements on axis 0, not {shape[0]}"
+            )
+        if box := self.layout.pixel_box:
+            for size, lower, upper in zip(shape[1:-1], box.lower, box.upper, strict=True):
+                if size + upper <= lower:
+                    raise InvalidValueError(
+                        f"corners {box.lower} and {box.upper} leave no pixel of a {shape[1:-1]} image"
+                    )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In elements of the layout's type."""
+        first, *others = self.array.shape
+        return first * self.layout.dtype.itemsize * 8 // self.layout.dtype.bitwidth, *others
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
         """The strides of the axes after the first. That of an axis of length 1 is never used."""
         axes = zip(self.array.shape[1:], self.array.strides[1:], strict=True)
-        return tuple(stride * self.layout.dtype.itemsize if size > 1 else _GRANULE for size, stride in axes)
+        return tuple(
+            stride * self.layout.dtype.itemsize if size > 1 else 2 * GRANULE for size, stride in axes
+        )
 
-    def get_transaction_bytes(self) -> int:
-        """The bytes that one copy of a tile counts on its mbarrier."""
-        return self.layout.transaction_bytes
+    def get_transaction_bytes(self, *, mode: TMALoadMode | str = TMALoadMode.TILE, halo: int = 0) -> int:
+        """The bytes that one load counts on its mbarrier, including any that are out of bounds."""
+        member = TMALoadMode.__members__.get(mode) if isinstance(mode, str) else mode
+        if not isinstance(member, TMALoadMode):
+            raise InvalidValueError(f"mode must be one of {', '.join(TMALoadMode.__members__)}, not {mode!r}")
+        return self.layout.transaction_bytes(member, halo)

@@ -9,6 +9,7 @@ from cudalang.abi.tensor_map import TENSOR_MAP_BYTES
 from cudalang.ir.context import current
 from cudalang.isa.gates import SM90
 from cudalang.isa.rows import barrier as rows
+from cudalang.isa.rows.store_async import FENCE_FABRIC
 from cudalang.ops.arguments import expect_constant_int, expect_enum, expect_pointer, wrong_type, wrong_value
 from cudalang.ops.builtin import builtin
 from cudalang.ops.emit import emit
@@ -68,6 +69,7 @@ def _kind(restriction: object) -> str | None:
 
 
 _ONE_WAY = (MemoryOrder.ACQUIRE, MemoryOrder.RELEASE)
+_FABRIC_SIDES = (FenceProxy.GENERIC, FenceProxy.FABRIC)
 # By destination proxy and restriction: the row, and the one order and scope that it has, if so.
 _RESTRICTED = {
     ("generic", "mbarrier_initialize"): (rows.FENCE_MBARRIER_INIT, MemoryOrder.RELEASE, MemoryScope.CLUSTER),
@@ -92,8 +94,14 @@ def fence(
     """Order this thread's earlier accesses through `from_proxy` before later ones through `to_proxy`."""
     ordering = expect_enum(order, MemoryOrder, "order", (*_ONE_WAY, MemoryOrder.ACQ_REL, MemoryOrder.SEQ_CST))
     reach = expect_enum(scope, MemoryScope, "scope")
-    expect_enum(from_proxy, FenceProxy, "from_proxy", [FenceProxy.GENERIC])
+    source = expect_enum(from_proxy, FenceProxy, "from_proxy", _FABRIC_SIDES)
     destination, kind = expect_enum(to_proxy, FenceProxy, "to_proxy"), _kind(restriction)
+    if FenceProxy.FABRIC in (source, destination):
+        expect_enum(destination, FenceProxy, "to_proxy", _FABRIC_SIDES)
+        if ordering not in _ONE_WAY or reach is not MemoryScope.SYS or kind is not None:
+            raise wrong_value("a FABRIC fence needs order ACQUIRE or RELEASE, scope SYS and no restriction")
+        emit(FENCE_FABRIC, proxies=f"{destination.value}::{source.value}", order=ordering.value)
+        return
     if destination is FenceProxy.GENERIC and kind is None:
         if ordering in _ONE_WAY and not current().supports(SM90):
             ordering = MemoryOrder.ACQ_REL

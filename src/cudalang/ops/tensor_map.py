@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from cudalang import dtypes
 from cudalang.abi.foreign_arrays import read_array
 from cudalang.abi.plan import TensorMapRecipe
-from cudalang.abi.tensor_map import SwizzleMode, TensorMap as HostTensorMap, TensorMapL2Promotion, TileLayout
+from cudalang.abi.tensor_map import (
+    IM2COL_MODES,
+    PixelBox,
+    SwizzleMode,
+    TensorMap as HostTensorMap,
+    TensorMapL2Promotion,
+    TileLayout,
+    TMALoadMode as TMALoadMode,
+    TMAStoreMode as TMAStoreMode,
+)
+from cudalang.dtypes import DType
 from cudalang.errors import TypeCheckingError
 from cudalang.ir import build
 from cudalang.ir.context import active, current
@@ -17,7 +26,15 @@ from cudalang.ir.nodes import Value
 from cudalang.ir.protocol import RuntimeValue
 from cudalang.isa.gates import SM90
 from cudalang.isa.rows.copy_bulk import PREFETCH_TENSOR_MAP
-from cudalang.ops.arguments import expect_constant_int, expect_enum, operation, wrong_type, wrong_value
+from cudalang.ops.arguments import (
+    expect_constant_int,
+    expect_dtype,
+    expect_enum,
+    expect_flag,
+    operation,
+    wrong_type,
+    wrong_value,
+)
 from cudalang.ops.builtin import builtin, host_and_device
 from cudalang.ops.emit import emit_if
 from cudalang.ops.host_expression import host_expression
@@ -27,17 +44,7 @@ from cudalang.ops.values.scalar import Real
 
 TENSOR_MAP_POINTER = dtypes.pointer_to(None)
 
-
-class TMALoadMode(enum.Enum):
-    """How a TMA load picks its elements."""
-
-    TILE = "tile"
-
-
-class TMAStoreMode(enum.Enum):
-    """How a TMA store places its elements."""
-
-    TILE = "tile"
+_LayoutOf = Callable[[DType, int], TileLayout]  # takes the array's dtype and rank
 
 
 class TensorMap(RuntimeValue):
@@ -50,14 +57,17 @@ class TensorMap(RuntimeValue):
         self.layout = layout
 
     @operation
-    def get_transaction_bytes(self, *, mode: TMALoadMode | str = TMALoadMode.TILE) -> int:
-        """The bytes that one load counts on its mbarrier, including any that are out of bounds."""
-        expect_enum(mode, TMALoadMode, "mode")
+    def get_transaction_bytes(self, *, mode: TMALoadMode | str = TMALoadMode.TILE, halo: int = 0) -> int:
+        """The bytes that one load counts on its mbarrier, including any that are out of bounds.
+
+        `halo` is the first of the `im2col_offsets` in the IM2COL_W modes.
+        """
+        member = expect_enum(mode, TMALoadMode, "mode")
         if self.layout is None:
             raise TypeCheckingError(
                 "this tensor map's tile is unknown", "Give its TensorMapConstraint a layout."
             )
-        return self.layout.transaction_bytes
+        return self.layout.transaction_bytes(member, expect_constant_int(halo, "halo", least=0))
 
     def as_opaque_ptr(self) -> Pointer:
         """The address of the 128-byte descriptor."""
@@ -79,6 +89,8 @@ class TensorMap(RuntimeValue):
 def expect_tensor_map(value: object) -> TensorMap:
     if isinstance(value, Pointer):
         return TensorMap(value.address, None)
+    if isinstance(value, HostTensorMap):
+        raise TypeCheckingError("a tensor map that was built on the host must be passed as an argument")
     if not isinstance(value, TensorMap):
         raise wrong_type("a tensor map", value, "tensor_map", "Make one with cl.tensor_map_tiled.")
     return value
@@ -98,17 +110,58 @@ def descriptor_axes(order: object, rank: int) -> tuple[int, ...]:
     return axes
 
 
-def tile_layout(
-    dtype: dtypes.DType, rank: int, tile_shape: object, swizzle: object, l2_promotion: object
-) -> TileLayout:
-    extents = tile_shape if isinstance(tile_shape, tuple | list) else [tile_shape]
-    if len(extents) != rank:
-        raise wrong_value(f"tile_shape has {len(extents)} entries, but the array has {rank} axes")
-    return TileLayout(
-        dtype,
-        tuple(expect_constant_int(extent, "tile_shape") for extent in extents),
+def _per_axis(given: object, count: int, name: str, axes: str) -> tuple[int, ...]:
+    values = given if isinstance(given, tuple | list) else [given]
+    if len(values) != count:
+        raise wrong_value(f"{name} has {len(values)} entries, but the array has {count} {axes}")
+    return tuple(expect_constant_int(value, name) for value in values)
+
+
+def _placement(swizzle: object, l2_promotion: object) -> tuple[SwizzleMode, TensorMapL2Promotion]:
+    return (
         expect_enum(swizzle, SwizzleMode, "swizzle"),
         expect_enum(l2_promotion, TensorMapL2Promotion, "l2_promotion"),
+    )
+
+
+def _on_host(array: object, order: object, layout_of: _LayoutOf) -> HostTensorMap:
+    if (found := read_array(array)) is None:
+        raise wrong_type("an array", array, "array")
+    axes = descriptor_axes(order, len(found.shape))
+    shape, strides = (tuple(values[axis] for axis in axes) for values in (found.shape, found.strides))
+    return HostTensorMap(layout_of(found.dtype, len(axes)), found._replace(shape=shape, strides=strides))
+
+
+def _in_bytes(count: Value) -> Value:
+    if count.multiple < 2:
+        raise wrong_value(
+            "two fp4 elements share a byte, so the row length and strides must be known to be even"
+        )
+    return build.binary("shr", count, 1)
+
+
+def _in_kernel(array: object, order: object, layout_of: _LayoutOf) -> TensorMap:
+    origin = array.address.origin if isinstance(array, Array) else None
+    if not isinstance(array, Array) or origin is None or origin.opcode != "parameter":
+        raise wrong_type("an array parameter of the kernel", array, "array")
+    layout, axes = layout_of(array.dtype, array.ndim), descriptor_axes(order, array.ndim)
+    ctx = current()
+    ctx.require(SM90)
+    extents, steps = ([values[axis] for axis in axes] for values in (array.extents, array.steps))
+    if array.dtype is dtypes.float4_e2m1fn:
+        extents[0], steps[1:] = _in_bytes(extents[0]), map(_in_bytes, steps[1:])
+    recipe = TensorMapRecipe(
+        layout,
+        origin.attributes["argument"],
+        host_expression(array.address, "the array's address"),
+        tuple(host_expression(extent, "the array's shape") for extent in extents),
+        tuple(host_expression(step, "the array's strides") for step in steps),
+    )
+    for slot in ctx.function.slots:
+        if slot.attributes["source"] == recipe:
+            return TensorMap(slot.result, layout)
+    return TensorMap(
+        build.slot("tensor_map", TENSOR_MAP_POINTER, source=recipe, argument=recipe.argument), layout
     )
 
 
@@ -120,42 +173,72 @@ def tensor_map_tiled(
     order: str | Sequence[int] = "C",
     swizzle: SwizzleMode | str = SwizzleMode.SWIZZLE_NONE,
     l2_promotion: TensorMapL2Promotion | str = TensorMapL2Promotion.NONE,
+    dtype: DType | None = None,
+    padded: bool = False,
 ) -> Any:
     """Describe tiles of an array: in a kernel an array parameter or a view of one, or any on the host.
 
     Descriptor axis `i` is array axis `order[i]`: "C" keeps the axes and "F" reverses them. Axis 0 must
     have stride 1, so a row-major array needs "F". `tile_shape` and coordinates are in descriptor order.
+
+    `dtype` reads the elements as another type of their size, or each byte as two `float4_e2m1fn`.
+    `padded` gives every sixteen of those 16 bytes of shared memory, as the mixed-precision MMAs need.
     """
-    if active() is None:
-        if (found := read_array(array)) is None:
-            raise wrong_type("an array", array, "array")
-        axes = descriptor_axes(order, len(found.shape))
-        shape, strides = (tuple(values[axis] for axis in axes) for values in (found.shape, found.strides))
-        layout = tile_layout(found.dtype, len(axes), tile_shape, swizzle, l2_promotion)
-        return HostTensorMap(layout, found._replace(shape=shape, strides=strides))
-    if (
-        not isinstance(array, Array)
-        or array.address.origin is None
-        or array.address.origin.opcode != "parameter"
-    ):
-        raise wrong_type("an array parameter of the kernel", array, "array")
-    layout = tile_layout(array.dtype, array.ndim, tile_shape, swizzle, l2_promotion)
-    axes = descriptor_axes(order, array.ndim)
-    ctx = current()
-    ctx.require(SM90)
-    recipe = TensorMapRecipe(
-        layout,
-        array.address.origin.attributes["argument"],
-        host_expression(array.address, "the array's address"),
-        tuple(host_expression(array.extents[axis], "the array's shape") for axis in axes),
-        tuple(host_expression(array.steps[axis], "the array's strides") for axis in axes),
-    )
-    for slot in ctx.function.slots:
-        if slot.attributes["source"] == recipe:
-            return TensorMap(slot.result, layout)
-    return TensorMap(
-        build.slot("tensor_map", TENSOR_MAP_POINTER, source=recipe, argument=recipe.argument), layout
-    )
+
+    def layout_of(stored: DType, rank: int) -> TileLayout:
+        element = stored if dtype is None else expect_dtype(dtype)
+        if element.itemsize != stored.itemsize or stored.bitwidth < element.bitwidth:
+            raise wrong_value(f"an array of {stored} cannot be read as {element}")
+        extents = _per_axis(tile_shape, rank, "tile_shape", "axes")
+        return TileLayout(
+            element, extents, *_placement(swizzle, l2_promotion), padded=expect_flag(padded, "padded")
+        )
+
+    return (_on_host if active() is None else _in_kernel)(array, order, layout_of)
+
+
+@host_and_device
+def tensor_map_im2col(
+    array: Any,
+    channels_per_pixel: int,
+    pixels_per_column: int,
+    *,
+    lower_corner: int | Sequence[int] = 0,
+    upper_corner: int | Sequence[int] = 0,
+    traversal_strides: int | Sequence[int] = 1,
+    mode: TMALoadMode | str = TMALoadMode.IM2COL,
+    order: str | Sequence[int] = "C",
+    swizzle: SwizzleMode | str = SwizzleMode.SWIZZLE_NONE,
+    l2_promotion: TensorMapL2Promotion | str = TensorMapL2Promotion.NONE,
+) -> Any:
+    """Describe a batch of images for a convolution. The descriptor's axes are C, W, [H, [D,]] N.
+
+    A copy moves one row of channels for each of `pixels_per_column` filter positions. These run along W
+    first, from `lower_corner` to the last index plus `upper_corner`, in steps of `traversal_strides`.
+    Those three take one int for all spatial axes, or one for each.
+    """
+
+    def layout_of(stored: DType, rank: int) -> TileLayout:
+        if rank < 3:
+            raise wrong_value(f"the array needs axes for channels, width and batch, but has only {rank}")
+
+        def spatial(given: object, name: str) -> tuple[int, ...]:
+            values = given if isinstance(given, tuple | list) else [given] * (rank - 2)
+            return _per_axis(values, rank - 2, name, "spatial axes")
+
+        box = PixelBox(
+            spatial(lower_corner, "lower_corner"),
+            spatial(upper_corner, "upper_corner"),
+            spatial(traversal_strides, "traversal_strides"),
+            expect_enum(mode, TMALoadMode, "mode", IM2COL_MODES),
+        )
+        extents = (
+            expect_constant_int(channels_per_pixel, "channels_per_pixel"),
+            expect_constant_int(pixels_per_column, "pixels_per_column"),
+        )
+        return TileLayout(stored, extents, *_placement(swizzle, l2_promotion), box)
+
+    return (_on_host if active() is None else _in_kernel)(array, order, layout_of)
 
 
 @builtin

@@ -1,7 +1,7 @@
 """Lets an arrival through a SHARED pointer reach another block.
 
 Such a pointer may name a peer's mbarrier, but the instructions that return a state work only on this block's.
-So where the pointer does not plainly come from a shared array and the state is unused, the cluster form is taken.
+The cluster form is taken where the state is unused and the pointer does not plainly come from a shared array.
 """
 
 from __future__ import annotations

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from cudalang.abi.expressions import Dim3
+from cudalang.abi.launch import Launch
 from cudalang.abi.plan import LaunchPlan
+from cudalang.abi.tensor_map import TensorMap
 from cudalang.compilation.options import check_block_shape, check_cluster_shape, to_dim3
 from cudalang.errors import InvalidValueError
 from cudalang.target import TargetInfo
@@ -15,6 +18,7 @@ _MAX_BLOCK_COUNT = (2**31 - 1, 65535, 65535)
 _REGISTERS_PER_PARTITION = 16384  # a multiprocessor has four, and each warp lives in one
 _REGISTER_GRANULE = 8
 WARP_SIZE = 32
+PORTABLE_CLUSTER_SIZE = 8
 
 
 def grid_shape(block_count: Any) -> Dim3:
@@ -41,7 +45,8 @@ def block_shape(thread_count: Any, plan: LaunchPlan, registers: int) -> Dim3:
         )
     if threads > (limit := warps_that_fit(registers) * WARP_SIZE):
         raise InvalidValueError(
-            f"thread_count is {shape}, but with {registers} registers each, only {limit} threads fit in a block",
+            f"thread_count is {shape}, but with {registers} registers each, "
+            f"only {limit} threads fit in a block",
             f"Declare @cl.kernel(max_threads_per_block={threads}), so that the compiler uses fewer.",
         )
     return shape
@@ -51,13 +56,69 @@ def cluster_shape(name: str, given: Any, declared: Dim3 | None, grid: Dim3, gpu:
     if given is None and declared is None:
         return None
     shape = check_cluster_shape(name, _as_declared(name, given, declared, least=1))
-    if gpu.major < 9:
-        if shape == (1, 1, 1):
-            return None
-        raise InvalidValueError(f"{name} needs compute capability 9.0 or later, but the GPU is {gpu}")
+    if gpu.major < 9 and shape == (1, 1, 1):
+        return None
+    _require(name, 9, gpu)
     if any(blocks % size for blocks, size in zip(grid, shape, strict=True)):
         raise InvalidValueError(f"block_count {grid} is not a multiple of {name} {shape}")
     return shape
+
+
+def cluster_shapes(
+    given: Any, preferred: Any, plan: LaunchPlan, grid: Dim3, gpu: TargetInfo
+) -> tuple[Dim3 | None, Dim3 | None]:
+    """The cluster's shape, and the larger one that the GPU may use instead."""
+    shape = cluster_shape("block_in_cluster_count", given, plan.block_in_cluster_count, grid, gpu)
+    name, larger = "preferred_block_in_cluster_count", None
+    if preferred is not None:
+        larger = cluster_shape(name, preferred, plan.block_in_cluster_count, grid, gpu)
+    if larger is not None:
+        if shape is None:
+            raise InvalidValueError(f"{name} needs a block_in_cluster_count to fall back on")
+        if any(large % small for large, small in zip(larger, shape, strict=True)):
+            raise InvalidValueError(f"{name} {larger} is not a multiple of block_in_cluster_count {shape}")
+    size = math.prod(larger or shape or ())
+    if size > (plan.max_blocks_per_cluster or size):
+        raise InvalidValueError(
+            f"a cluster of {larger or shape} has {size} blocks, "
+            f"but max_blocks_per_cluster is {plan.max_blocks_per_cluster}"
+        )
+    return shape, larger if gpu.major >= 10 else None  # earlier GPUs always fall back
+
+
+def check_scheduling(launch: Launch, gpu: TargetInfo, resident_blocks: Callable[[], int]) -> None:
+    """Refuse a launch that this GPU cannot run. `resident_blocks` is slow, so it is rarely called."""
+    if launch.plan.refusal:
+        raise InvalidValueError(launch.plan.refusal)
+    if launch.plan.cooperative and not launch.cooperative:
+        raise InvalidValueError(
+            "it calls grid_sync, but the launch is not cooperative", "Launch it with cooperative=True."
+        )
+    if launch.programmatic_dependent_launch:
+        _require("programmatic_dependent_launch", 9, gpu)
+    for value in launch.slot_values:
+        if isinstance(value, TensorMap):
+            _require("a tensor map", 9, gpu)
+            if feature := value.layout.blackwell_feature:
+                _require(f"a tensor map with {feature}", 10, gpu)
+    cluster_size = math.prod(launch.block_in_cluster_count or ())
+    if cluster_size > PORTABLE_CLUSTER_SIZE and resident_blocks() < cluster_size:
+        raise InvalidValueError(
+            f"a cluster of {cluster_size} of these blocks does not fit on this GPU",
+            f"Clusters of up to {PORTABLE_CLUSTER_SIZE} blocks fit on every GPU that has clusters.",
+        )
+    if launch.cooperative and (blocks := math.prod(launch.inputs.block_count)) > (limit := resident_blocks()):
+        raise InvalidValueError(
+            f"a cooperative launch needs all its {blocks:,} blocks to be resident at once, but {limit:,} fit",
+            "Launch at most cl.occupancy(…).blocks of them, and loop over the work.",
+        )
+
+
+def _require(feature: str, major: int, gpu: TargetInfo) -> None:
+    if gpu.major < major:
+        raise InvalidValueError(
+            f"{feature} needs compute capability {major}.0 or later, but the GPU is {gpu}"
+        )
 
 
 def _as_declared(name: str, given: Any, declared: Dim3 | None, least: int) -> Dim3:

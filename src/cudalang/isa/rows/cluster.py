@@ -1,8 +1,8 @@
-"""Clusters: their barrier, their blocks' shared memory, and taking over clusters that have not started."""
+"""Blocks that work together: clusters, cooperative grids, and taking over clusters that have not started."""
 
-from cudalang.isa.gates import SM90
-from cudalang.isa.instruction import SYNCHRONIZES, Instruction
-from cudalang.isa.rows.common import FLAG
+from cudalang.isa.gates import ANYWHERE, BLACKWELL_FAMILIES, SM90, SM100
+from cudalang.isa.instruction import SYNCHRONIZES, Effects, Instruction
+from cudalang.isa.rows.common import AXES, FLAG
 
 ARRIVE = Instruction(
     "barrier.cluster.arrive<relaxed?.relaxed><aligned?.aligned>",
@@ -30,4 +30,31 @@ MAP_SHARED = Instruction(
     "mapa.shared.cluster",
     "mapa.shared::cluster.u32 $=mapped:shared::cluster, $address:shared::cluster, $rank:u32;",
     SM90,
+)
+# In a cooperative launch, the driver puts the address of the grid's workspace here.
+ENVIRONMENT_REGISTER = Instruction(
+    "read.ptx.sreg.envreg<number>", "mov.b32 $=value:u32, %envreg<number>;", number=(1, 2)
+)
+
+TRY_CANCEL = Instruction(
+    "clusterlaunchcontrol.try_cancel.async<multicast?.multicast>.shared",
+    "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+    "<multicast?.multicast::cluster::all>.b128 [$response:shared], [$mbar:shared];",
+    SM100,
+    Effects.MEMORY,
+    multicast={False: ANYWHERE, True: BLACKWELL_FAMILIES},
+)
+_TOKEN = ".reg .b128 token; mov.b128 token, {$halves:b64*2};"
+IS_CANCELED = Instruction(
+    "clusterlaunchcontrol.query_cancel.is_canceled",
+    "{ " + _TOKEN + " clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 $=canceled:pred, token; }",
+    SM100,
+)
+FIRST_BLOCK = Instruction(
+    "clusterlaunchcontrol.query_cancel.get_first_ctaid.<axis>",
+    "{ "
+    + _TOKEN
+    + " clusterlaunchcontrol.query_cancel.get_first_ctaid::<axis>.b32.b128 $=index:s32, token; }",
+    SM100,
+    axis=AXES,
 )

@@ -1,0 +1,3 @@
+"""Asynchronous copies: TMA, bulk copies, asynchronous stores and cluster launch control."""
+
+from cudalang.sim.copies.descriptor import encode_tensor_map as encode_tensor_map

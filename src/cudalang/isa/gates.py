@@ -57,6 +57,7 @@ class Gate(NamedTuple):
 
 ANYWHERE = Gate()
 SM80 = Gate(80)
+SM86 = Gate(86)
 SM89 = Gate(89)
 SM90 = Gate(90)
 SM100 = Gate(100)

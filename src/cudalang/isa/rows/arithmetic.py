@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cudalang.isa.gates import ANYWHERE, SM80, SM90, SM100, Gate
+from cudalang.isa.gates import ANYWHERE, SM80, SM86, SM90, SM100, Gate
 from cudalang.isa.instruction import Choice, Instruction
-from cudalang.isa.rows.common import FLAG, ROUNDINGS
+from cudalang.isa.rows.common import FLAG, LLVM_LETTERS, ROUNDINGS
 
 _WIDTHS = {"f": "f32", "d": "f64"}  # LLVM's intrinsics end in these letters
 
@@ -14,20 +14,23 @@ def _type_of_width(m: Any) -> dict[str, Choice]:
 
 
 def _single_precision_only(m: Any) -> str | None:
-    flagged = any(getattr(m, flag, False) for flag in ("ftz", "sat", "nan"))
+    flagged = any(getattr(m, flag, False) for flag in ("ftz", "sat", "nan", "xorsign"))
     return (
         "float64 has no flushing, saturating or NaN-propagating form" if flagged and m.width == "d" else None
     )
 
 
 ROUNDED_BINARY = Instruction(
-    "<op>.<rounding><ftz?.ftz>.<width>",
-    "<op>.<rounding><ftz?.ftz>.<type> $=result:<type>, $x:<type>, $y:<type>;",
-    rule=_single_precision_only,
+    "<op>.<rounding><ftz?.ftz><sat?.sat>.<width>",
+    "<op>.<rounding><ftz?.ftz><sat?.sat>.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    rule=lambda m: (
+        "division has no saturating form" if m.op == "div" and m.sat else _single_precision_only(m)
+    ),
     derived=_type_of_width,
     op=("add", "sub", "mul", "div"),
     rounding=ROUNDINGS,
     ftz=FLAG,
+    sat=FLAG,
     width=_WIDTHS.keys(),
 )
 FMA = Instruction(
@@ -41,23 +44,27 @@ FMA = Instruction(
     width=_WIDTHS.keys(),
 )
 ROUNDED_UNARY = Instruction(
-    "<op>.<rounding>.<width>",
-    "<op>.<rounding>.<type> $=result:<type>, $x:<type>;",
+    "<op>.<rounding><ftz?.ftz>.<width>",
+    "<op>.<rounding><ftz?.ftz>.<type> $=result:<type>, $x:<type>;",
+    rule=_single_precision_only,
     derived=_type_of_width,
     op=("sqrt", "rcp"),
     rounding=ROUNDINGS,
+    ftz=FLAG,
     width=_WIDTHS.keys(),
 )
 ABSOLUTE = Instruction(
     "fabs.<width>", "abs.<type> $=result:<type>, $x:<type>;", derived=_type_of_width, width=_WIDTHS.keys()
 )
 MIN_MAX = Instruction(
-    "f<op><nan?.nan>.<width>",
-    "<op><nan?.NaN>.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    "f<op><ftz?.ftz><nan?.nan><xorsign?.xorsign.abs>.<width>",
+    "<op><ftz?.ftz><nan?.NaN><xorsign?.xorsign.abs>.<type> $=result:<type>, $x:<type>, $y:<type>;",
     rule=_single_precision_only,
     derived=_type_of_width,
     op=("min", "max"),
+    ftz=FLAG,
     nan={False: ANYWHERE, True: SM80},
+    xorsign={False: ANYWHERE, True: SM86},
     width=_WIDTHS.keys(),
 )
 APPROXIMATE = Instruction(
@@ -69,6 +76,16 @@ APPROXIMATE = Instruction(
 )
 APPROXIMATE_DIVIDE = Instruction(
     "div.approx<ftz?.ftz>.f", "div.approx<ftz?.ftz>.f32 $=result:f32, $x:f32, $y:f32;", ftz=FLAG
+)
+FULL_RANGE_DIVIDE = Instruction(
+    "div.full<ftz?.ftz>", "div.full<ftz?.ftz>.f32 $=result:f32, $x:f32, $y:f32;", ftz=FLAG
+)
+APPROXIMATE_DOUBLE = Instruction(
+    "<op>.approx<ftz?.ftz>.d",
+    "<op>.approx<ftz?.ftz>.f64 $=result:f64, $x:f64;",
+    rule=lambda m: "rcp has only a flushing form" if m.op == "rcp" and not m.ftz else None,
+    op=("rsqrt", "rcp"),
+    ftz=FLAG,
 )
 
 _HALF_TYPES = ("f16", "f16x2", "bf16", "bf16x2")
@@ -118,13 +135,30 @@ HALF_FMA = Instruction(
     type=_HALF_TYPES,
 )
 HALF_MIN_MAX = Instruction(
-    "f<op><nan?.nan>.<type>",
-    "<op><nan?.NaN>.<type> $=result:<r>, $x:<r>, $y:<r>;",
+    "f<op><ftz?.ftz><nan?.nan><xorsign?.xorsign.abs>.<type>",
+    "<op><ftz?.ftz><nan?.NaN><xorsign?.xorsign.abs>.<type> $=result:<r>, $x:<r>, $y:<r>;",
     SM80,
+    rule=lambda m: "bfloat16 has no flushing form" if m.ftz and m.type.startswith("b") else None,
     derived=_half_register,
     op=("min", "max"),
+    ftz=FLAG,
     nan=FLAG,
+    xorsign={False: ANYWHERE, True: SM86},
     type=_HALF_TYPES,
+)
+HALF_SIGN = Instruction(
+    "<op>.<type>",
+    "<op>.<type> $=result:<r>, $x:<r>;",
+    derived=_half_register,
+    op=("neg", "abs"),
+    type={"f16": ANYWHERE, "f16x2": ANYWHERE, "bf16": SM80, "bf16x2": SM80},
+)
+HALF_APPROXIMATE = Instruction(
+    "<op>.approx<flushes?.ftz>.<type>",
+    "<op>.approx<flushes?.ftz>.<type> $=result:<r>, $x:<r>;",
+    derived=lambda m: _half_register(m) | {"flushes": m.op == "ex2" and m.type.startswith("b")},
+    op=("ex2", "tanh"),
+    type={"f16": ANYWHERE, "f16x2": ANYWHERE, "bf16": SM90, "bf16x2": SM90},
 )
 PAIR_BINARY = Instruction(
     "<op><.rounding><ftz?.ftz>.f32x2",
@@ -144,12 +178,48 @@ PAIR_FMA = Instruction(
     ftz=FLAG,
 )
 
+
+def _letter(m: Any) -> dict[str, Choice]:
+    return {"letter": LLVM_LETTERS[m.type.replace("b", "s")]}
+
+
+_INTEGERS = ("s32", "u32", "s64", "u64", "s16", "u16")
+_LIMITS = ("clamp", "wrap")
+
 COUNT_BITS = Instruction(
-    "<op>.<type>", "<op>.<type> $=count:s32, $x:<type>;", op=("popc", "clz"), type=("b32", "b64")
+    "<op>.<letter>",
+    "<op>.<type> $=count:s32, $x:<type>;",
+    derived=_letter,
+    op=("popc", "clz"),
+    type=("b32", "b64"),
+)
+FIND_NTH_BIT = Instruction("fns", "fns.b32 $=position:s32, $mask:b32, $base:u32, $offset:s32;")
+BIT_MASK = Instruction("bmsk.<limit>", "bmsk.<limit>.b32 $=mask:u32, $start:u32, $length:u32;", limit=_LIMITS)
+EXTEND_FIELD = Instruction(
+    "<signed?s|z>ext.<limit>",
+    "szext.<limit>.<signed?s|u>32 $=result:b32, $x:b32, $length:u32;",
+    signed=FLAG,
+    limit=_LIMITS,
 )
 PERMUTE_BYTES = Instruction("prmt", "prmt.b32 $=result:u32, $x:b32, $y:b32, $selector:u32;")
 MULTIPLY_HIGH = Instruction(
-    "mulhi.<type>",
-    "mul.hi.<type> $=result:<type>, $x:<type>, $y:<type>;",
-    type=("s32", "u32", "s64", "u64"),
+    "mulhi.<letter>", "mul.hi.<type> $=result:<type>, $x:<type>, $y:<type>;", derived=_letter, type=_INTEGERS
+)
+MULTIPLY_24 = Instruction(
+    "mul24.<letter>",
+    "mul24.lo.<type> $=result:<type>, $x:<type>, $y:<type>;",
+    derived=_letter,
+    type=("s32", "u32"),
+)
+ADD_DISTANCE = Instruction(
+    "sad.<letter>",
+    "sad.<type> $=result:<type>, $x:<type>, $y:<type>, $z:<type>;",
+    derived=_letter,
+    type=_INTEGERS,
+)
+DOT_PRODUCT = Instruction(
+    "idp4a.<x_sign>.<y_sign>",
+    "dp4a.<x_sign>32.<y_sign>32 $=result:s32, $x:b32, $y:b32, $z:b32;",
+    x_sign=("s", "u"),
+    y_sign=("s", "u"),
 )

@@ -11,6 +11,7 @@ BLOCK_SYNC = Instruction(
     aligned=FLAG,
     counted=FLAG,
 )
+FIRST_BARRIER = Instruction("barrier0", "bar.sync 0;", effects=SYNCHRONIZES)
 BLOCK_ARRIVE = Instruction(
     "barrier.cta.arrive<aligned?.aligned>.count",
     "barrier.arrive<aligned?.aligned> $barrier:u32, $threads:u32;",
@@ -35,15 +36,18 @@ FENCE = Instruction(
     order={"sc": ANYWHERE, "acq_rel": ANYWHERE, "acquire": SM90, "release": SM90},
     scope=SCOPES,
 )
+MEMORY_BARRIER = Instruction(
+    "membar.<level>", "membar.<level>;", effects=Effects.MEMORY, level=("gl", "cta", "sys")
+)
 FENCE_MBARRIER_INIT = Instruction(
     "fence.mbarrier_init.release.cluster", "fence.mbarrier_init.release.cluster;", SM90, Effects.MEMORY
 )
 FENCE_SHARED = Instruction(
-    "fence<proxy?.proxy.async_generic>.<order>.sync_restrict",
-    "fence<proxy?.proxy.async::generic>.<order>.sync_restrict::<space>.cluster;",
+    "fence<proxy?.proxy.async_generic>.<order>.sync_restrict.space.<block>.scope.cluster",
+    "fence<proxy?.proxy.async::generic>.<order>.sync_restrict::shared::<block>.cluster;",
     SM90,
     Effects.MEMORY,
-    derived=lambda m: {"space": "shared::cta" if m.order == "release" else "shared::cluster"},
+    derived=lambda m: {"block": "cta" if m.order == "release" else "cluster"},
     order=("release", "acquire"),
     proxy=FLAG,
 )

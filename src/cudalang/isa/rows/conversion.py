@@ -2,14 +2,24 @@
 
 from typing import Any
 
-from cudalang.isa.gates import ANYWHERE, BLACKWELL_FAMILIES, SM80, SM89, SM90, Gate
-from cudalang.isa.instruction import Instruction
-from cudalang.isa.rows.common import FLAG, ROUNDINGS
+from cudalang.isa.gates import ANYWHERE, BLACKWELL_FAMILIES, SM80, SM89, SM90, SM100, Gate
+from cudalang.isa.instruction import Choice, Instruction
+from cudalang.isa.rows.common import FLAG, LLVM_LETTERS, ROUNDINGS
 
 _INTEGERS = ("s32", "u32", "s64", "u64")
 _NEAREST_OR_ZERO = ("rn", "rz")
 _HALVES = {"f16": ANYWHERE, "bf16": SM80}
 _FP8 = ("e4m3", "e5m2")
+_FP6 = ("e2m3", "e3m2")
+_INTEGRAL_NAMES = {"rn": "round", "rz": "trunc", "rm": "floor", "rp": "ceil"}
+
+
+def _conversion_name(m: Any) -> dict[str, Choice]:
+    return {"stem": f"{LLVM_LETTERS[m.source]}2{LLVM_LETTERS.get(m.to, m.to)}"}
+
+
+def _flushing_rule(m: Any) -> str | None:
+    return "only float32 can be flushed" if m.ftz and m.source != "f32" else None
 
 
 def _narrowing_rule(m: Any) -> Gate | str:
@@ -17,33 +27,50 @@ def _narrowing_rule(m: Any) -> Gate | str:
         return "a conversion needs two different types"
     if m.to == "f64" and m.source == "f32":
         return "widening a float does not round"
+    if m.relu or m.saturate:
+        possible = m.source == "f32" and m.rounding in _NEAREST_OR_ZERO
+        return SM80 if possible else "relu and saturation need a float32, rounded to nearest or to zero"
     if m.to == "bf16":
         return SM80 if m.source == "f32" and m.rounding in _NEAREST_OR_ZERO else SM90
     return ANYWHERE
 
 
+def _tf32_rule(m: Any) -> Gate | str | None:
+    if m.rounding == "rna":
+        return "relu needs rounding to nearest even or to zero" if m.relu else None
+    return SM100 if m.saturate else None
+
+
 ROUND_TO_FLOAT = Instruction(
-    "<source>.to.<to>.<rounding>",
-    "cvt.<rounding>.<to>.<source> $=result:<to>, $x:<source>;",
+    "<stem>.<rounding><relu?.relu><saturate?.satfinite>",
+    "cvt.<rounding><relu?.relu><saturate?.satfinite>.<to>.<source> $=result:<to>, $x:<source>;",
     rule=_narrowing_rule,
+    derived=_conversion_name,
     to=("f16", "bf16", "f32", "f64"),
     source=("f32", "f64", *_INTEGERS),
     rounding=ROUNDINGS,
+    relu=FLAG,
+    saturate=FLAG,
 )
 FLOAT_TO_INTEGER = Instruction(
-    "<source>.to.<to>.<rounding>",
-    "cvt.<rounding>i.<to>.<source> $=result:<to>, $x:<source>;",
+    "<stem>.<rounding><ftz?.ftz>",
+    "cvt.<rounding>i<ftz?.ftz>.<to>.<source> $=result:<to>, $x:<source>;",
+    rule=_flushing_rule,
+    derived=_conversion_name,
     to=_INTEGERS,
     source=("f32", "f64"),
     rounding=ROUNDINGS,
+    ftz=FLAG,
 )
 ROUND_TO_INTEGRAL = Instruction(
-    "round.<rounding>.<type>",
+    "<stem>.<letter>",
     "cvt.<rounding>i.<type>.<type> $=result:<type>, $x:<type>;",
+    derived=lambda m: {"stem": _INTEGRAL_NAMES[m.rounding], "letter": LLVM_LETTERS[m.type]},
     type=("f32", "f64"),
     rounding=ROUNDINGS,
 )
-HALF_TO_FLOAT = Instruction("f16.to.f32", "cvt.f32.f16 $=result:f32, $x:f16;")
+SATURATE = Instruction("saturate<ftz?.ftz>.f", "cvt<ftz?.ftz>.sat.f32.f32 $=result:f32, $x:f32;", ftz=FLAG)
+HALF_TO_FLOAT = Instruction("h2f", "cvt.f32.f16 $=result:f32, $x:f16;")
 FLOATS_TO_HALF_PAIR = Instruction(
     "ff2<to>x2.<rounding><relu?.relu><saturate?.satfinite>",
     "cvt.<rounding><relu?.relu><saturate?.satfinite>.<to>x2.f32 $=pair:b32, $hi:f32, $lo:f32;",
@@ -54,13 +81,23 @@ FLOATS_TO_HALF_PAIR = Instruction(
     saturate=FLAG,
 )
 FLOAT_TO_TF32 = Instruction(
-    "f2tf32.<rounding>",
-    "cvt.<rounding>.tf32.f32 $=result:tf32, $x:f32;",
+    "f2tf32.<rounding><relu?.relu><saturate?.satfinite>",
+    "cvt.<rounding><relu?.relu><saturate?.satfinite>.tf32.f32 $=result:tf32, $x:f32;",
+    rule=_tf32_rule,
     rounding={"rna": SM80, "rn": SM90, "rz": SM90},
+    relu=FLAG,
+    saturate=FLAG,
 )
 FLOATS_TO_FP8_PAIR = Instruction(
     "ff.to.<to>x2.rn<relu?.relu>",
     "cvt.rn.satfinite<relu?.relu>.<to>x2.f32 $=pair:b16, $hi:f32, $lo:f32;",
+    SM89,
+    to=_FP8,
+    relu=FLAG,
+)
+HALVES_TO_FP8_PAIR = Instruction(
+    "f16x2.to.<to>x2.rn<relu?.relu>",
+    "cvt.rn.satfinite<relu?.relu>.<to>x2.f16x2 $=pair:b16, $x:b32;",
     SM89,
     to=_FP8,
     relu=FLAG,
@@ -85,4 +122,29 @@ FP4_PAIR_TO_HALVES = Instruction(
     "{ .reg .b8 pair; cvt.u8.u16 pair, $x:b16; cvt.rn<relu?.relu>.f16x2.e2m1x2 $=pair:b32, pair; }",
     BLACKWELL_FAMILIES,
     relu=FLAG,
+)
+FLOATS_TO_FP6_PAIR = Instruction(
+    "ff.to.<to>x2.rn<relu?.relu>.satfinite",
+    "cvt.rn.satfinite<relu?.relu>.<to>x2.f32 $=pair:b16, $hi:f32, $lo:f32;",
+    BLACKWELL_FAMILIES,
+    to=_FP6,
+    relu=FLAG,
+)
+FP6_PAIR_TO_HALVES = Instruction(
+    "<source>x2.to.f16x2.rn<relu?.relu>",
+    "cvt.rn<relu?.relu>.f16x2.<source>x2 $=pair:b32, $x:b16;",
+    BLACKWELL_FAMILIES,
+    source=_FP6,
+    relu=FLAG,
+)
+TO_SCALE_PAIR = Instruction(
+    "<packed?bf16x2|ff>.to.ue8m0x2.<rounding><saturate?.satfinite>",
+    "cvt.<rounding><saturate?.satfinite>.ue8m0x2.<packed?bf16x2|f32> $=pair:b16, <packed?$x:b32|$hi:f32, $lo:f32>;",
+    BLACKWELL_FAMILIES,
+    packed=FLAG,
+    rounding=("rz", "rp"),
+    saturate=FLAG,
+)
+SCALE_PAIR_TO_HALVES = Instruction(
+    "ue8m0x2.to.bf16x2", "cvt.rn.bf16x2.ue8m0x2 $=pair:b32, $x:b16;", BLACKWELL_FAMILIES
 )

@@ -12,7 +12,15 @@ _SPACES = {"shared": ANYWHERE, "shared::cluster": SM90}
 
 
 def _where(m: Any) -> dict[str, Choice]:
-    return {"remote": m.space != "shared"}
+    """Also the end of LLVM's name, which spells out the order, the scope and the space."""
+    remote = getattr(m, "space", "shared") != "shared"
+    relaxed = ".relaxed" * (getattr(m, "order", None) == "relaxed")
+    return {"remote": remote, "where": f"{relaxed}.scope.{m.scope}.space.{'cluster' if remote else 'cta'}"}
+
+
+def _wait_fields(m: Any) -> dict[str, Choice]:
+    is_original = (m.kind, m.parity, m.order, m.scope) == ("test", False, "acquire", "cta")
+    return {"where": ".shared"} if is_original else _where(m)
 
 
 INITIALIZE = Instruction(
@@ -33,7 +41,7 @@ INVALIDATE = Instruction(
     "mbarrier.inval.shared", "mbarrier.inval.shared.b64 [$mbar:shared];", SM80, Effects.MEMORY
 )
 ARRIVE = Instruction(
-    "mbarrier.arrive<drop?.drop><counted?.count>.<space>",
+    "mbarrier.arrive<drop?.drop><counted?<where>|.<space>>",
     "mbarrier.arrive<drop?_drop>.<order>.<scope>.<space>.b64"
     " <remote?_|$=state:u64>, [$mbar:<space>]<counted?, $count:u32>;",
     SM80,
@@ -56,7 +64,7 @@ PENDING_COUNT = Instruction(
     "mbarrier.pending.count", "mbarrier.pending_count.b64 $=count:u32, $state:b64;", SM80
 )
 ARRIVE_EXPECT_BYTES = Instruction(
-    "mbarrier.arrive<drop?.drop>.expect.tx.<space>",
+    "mbarrier.arrive<drop?.drop>.expect.tx<where>",
     "mbarrier.arrive<drop?_drop>.expect_tx.<order>.<scope>.<space>.b64"
     " <remote?_|$=state:u64>, [$mbar:<space>], $bytes:u32;",
     SM90,
@@ -68,21 +76,23 @@ ARRIVE_EXPECT_BYTES = Instruction(
     space=_SPACES,
 )
 COUNT_BYTES = Instruction(
-    "mbarrier.<action>.tx.<space>",
+    "mbarrier.<action>.tx<where>",
     "mbarrier.<action>_tx.relaxed.<scope>.<space>.b64 [$mbar:<space>], $bytes:u32;",
     SM90,
     Effects.MEMORY,
+    derived=_where,
     action=("expect", "complete"),
     scope=_SCOPES,
     space=_SPACES,
 )
 WAIT = Instruction(
-    "mbarrier.<kind>.wait<parity?.parity><timed?.tl>.shared",
+    "mbarrier.<kind>.wait<parity?.parity><timed?.tl><where>",
     "mbarrier.<kind>_wait<parity?.parity>.<order>.<scope>.shared.b64"
     " $=done:pred, [$mbar:shared], $phase:<parity?u32|b64><timed?, $time_hint:u32>;",
     SM80,
     Effects.MEMORY,
     rule=lambda m: "only try_wait takes a time hint" if m.timed and m.kind == "test" else None,
+    derived=_wait_fields,
     kind={"test": ANYWHERE, "try": SM90},
     parity=FLAG,
     timed=FLAG,

@@ -19,6 +19,12 @@ CLUSTER_REGISTER = Instruction(
     axis=AXES,
 )
 LANE_INDEX = Instruction("read.ptx.sreg.laneid", "mov.u32 $=value:s32, %laneid;", native=True)
+WARP_SIZE = Instruction("read.ptx.sreg.warpsize", "mov.u32 $=value:s32, WARP_SZ;")
+LAUNCH_REGISTER = Instruction(
+    "read.ptx.sreg.<register>",
+    "mov.u32 $=value:u32, %<register>;",
+    register=("nwarpid", "dynamic_smem_size", "total_smem_size"),
+)
 LANE_MASK = Instruction(
     "read.ptx.sreg.lanemask.<relation>",
     "mov.u32 $=value:u32, %lanemask_<relation>;",

@@ -4,14 +4,19 @@ from typing import Any
 
 from cudalang.isa.gates import SM80, SM90
 from cudalang.isa.instruction import SYNCHRONIZES, Effects, Instruction
+from cudalang.isa.rows.common import FLAG
 
 _WARP_WIDE = Effects.ORDERED | Effects.CONVERGENT
 
 SHUFFLE = Instruction(
-    "shfl.sync.<mode>.i32",
-    "shfl.sync.<mode>.b32 $=result:b32, $value:b32, $lane:u32, $clamp:u32, $mask:u32;",
+    "shfl.sync.<mode>.<real?f|i>32<checked?p>",
+    "shfl.sync.<mode>.b32 $=result:<real?f|b>32<checked?<bar>$=in_range:pred>,"
+    " $value:<real?f|b>32, $lane:u32, $clamp:u32, $mask:u32;",
     effects=_WARP_WIDE,
+    derived=lambda m: {"bar": "|"},
     mode=("idx", "up", "down", "bfly"),
+    real=FLAG,
+    checked=FLAG,
 )
 VOTE = Instruction(
     "vote.<mode>.sync",
@@ -25,6 +30,12 @@ BALLOT = Instruction(
 MATCH_ANY = Instruction(
     "match.any.sync.i<bits>",
     "match.any.sync.b<bits> $=lanes:u32, $value:b<bits>, $mask:u32;",
+    effects=_WARP_WIDE,
+    bits=(32, 64),
+)
+MATCH_ALL = Instruction(
+    "match.all.sync.i<bits>p",
+    "match.all.sync.b<bits> $=lanes:u32|$=same:pred, $value:b<bits>, $mask:u32;",
     effects=_WARP_WIDE,
     bits=(32, 64),
 )

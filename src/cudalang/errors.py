@@ -146,5 +146,5 @@ class CudaLangWarning(UserWarning):
 
 
 def without_compiler_frames(error: CudaLangError) -> CudaLangError:
-    """For raising from a public function. CUDALANG_TRACEBACK=1 keeps the frames, for cudalang's developers."""
+    """For raising from a public function. CUDALANG_TRACEBACK=1 keeps the frames."""
     return error if os.environ.get("CUDALANG_TRACEBACK") else error.with_traceback(None)

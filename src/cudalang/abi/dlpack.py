@@ -84,11 +84,11 @@ def read_dlpack(array: Any, stream: int | None) -> ArrayArgument:
     dtype = dtypes.from_foreign_name(_TYPE_NAMES.get(tensor.code, "").format(tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise InvalidValueError(
-            f"its DLPack element type (code {tensor.code}, {tensor.lanes} × {tensor.bits} bits) is not supported"
+            f"its DLPack type (code {tensor.code}, {tensor.lanes} × {tensor.bits} bits) is not supported"
         )
     if tensor.device_type not in _HOST_DEVICES + _GPU_DEVICES:
         raise InvalidValueError(
-            f"it is on a device of DLPack type {tensor.device_type}, not a CPU or an NVIDIA GPU"
+            f"its DLPack device type {tensor.device_type} is neither a CPU nor an NVIDIA GPU"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)

@@ -67,6 +67,9 @@ class LaunchPlan:
     thread_count: Dim3 | None = None
     block_in_cluster_count: Dim3 | None = None
     max_threads_per_block: int | None = None
+    max_blocks_per_cluster: int | None = None
+    cooperative: bool = False  # whether it must be launched so
+    refusal: str | None = None  # why the kernel, though it assembles, would fault if it were launched
 
     def slot_values(self, inputs: Inputs) -> list[dtypes.Number | TensorMap]:
         """What goes in each slot for this launch."""

@@ -77,7 +77,8 @@ class FunctionWriter:
     def pointing_to(self, element: str, pointer: Typed) -> str:
         """A pointer to bytes as one to `element`, with its type."""
         type = element + pointer[0][2:]
-        return f"{type} {pointer[1] if element == 'i8' else self.temporary(f'bitcast {_listed([pointer])} to {type}')}"
+        name = pointer[1] if element == "i8" else self.temporary(f"bitcast {_listed([pointer])} to {type}")
+        return f"{type} {name}"
 
     def call(self, op: Any, callee: str, operands: Sequence[Typed], attributes: str = "") -> None:
         type = self.result_type(op)

@@ -87,6 +87,6 @@ def _annotations(bounds: LaunchBounds) -> dict[str, int]:
     limits = {
         "minctasm": bounds.min_blocks_per_sm,
         "maxnreg": bounds.max_registers_per_thread and min(bounds.max_registers_per_thread, _MAX_REGISTERS),
-        "maxclusterrank": None if bounds.block_in_cluster_count else bounds.max_blocks_per_cluster,
+        "cluster_max_blocks": None if bounds.block_in_cluster_count else bounds.max_blocks_per_cluster,
     }
     return found | {name: limit for name, limit in limits.items() if limit is not None}

@@ -78,8 +78,8 @@ class LineInfo:
         self._scopes: dict[tuple[str, str], str] = {}
         self._locations: dict[tuple[Location, str], str] = {}
         self._unit = metadata.distinct(
-            f'distinct !DICompileUnit(language: DW_LANG_C_plus_plus, file: {self._file(file)}, producer: "cudalang", '
-            "isOptimized: true, runtimeVersion: 0, emissionKind: DebugDirectivesOnly)"
+            f"distinct !DICompileUnit(language: DW_LANG_C_plus_plus, file: {self._file(file)}, "
+            'producer: "cudalang", isOptimized: true, runtimeVersion: 0, emissionKind: DebugDirectivesOnly)'
         )
         metadata.add_to("llvm.dbg.cu", self._unit)
         metadata.add_to("llvm.module.flags", metadata.node('!{i32 1, !"Debug Info Version", i32 3}'))
@@ -91,9 +91,9 @@ class LineInfo:
     def subprogram(self, name: str, location: Location) -> str:
         file, type = self._file(location.file), self._metadata.node("!DISubroutineType(types: !{})")
         return self._metadata.distinct(
-            f"distinct !DISubprogram(name: {quoted(name)}, linkageName: {quoted(name)}, scope: {file}, file: {file}, "
-            f"line: {location.line}, type: {type}, isLocal: false, isDefinition: true, isOptimized: true, "
-            f"unit: {self._unit})"
+            f"distinct !DISubprogram(name: {quoted(name)}, linkageName: {quoted(name)}, scope: {file}, "
+            f"file: {file}, line: {location.line}, type: {type}, isLocal: false, isDefinition: true, "
+            f"isOptimized: true, unit: {self._unit})"
         )
 
     def location(self, location: Location, kernel: str) -> str:

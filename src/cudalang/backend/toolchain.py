@@ -43,10 +43,10 @@ def find_toolchain() -> Toolchain:
             )
             if all(path.is_file() for path in found):
                 return found
-    chosen = os.environ.get("CUDALANG_TOOLCHAIN")
+    where = os.environ.get("CUDALANG_TOOLCHAIN") or "any one CUDA installation"
     raise CompilerExecutionError(
-        f"libNVVM, libdevice and ptxas were not found {f'in {chosen}' if chosen else 'in any one CUDA installation'}",
-        "Install them with: pip install nvidia-nvvm nvidia-cuda-nvcc. Or set CUDALANG_TOOLCHAIN to a CUDA 13 toolkit.",
+        f"libNVVM, libdevice and ptxas were not found in {where}",
+        "Run pip install nvidia-nvvm nvidia-cuda-nvcc, or set CUDALANG_TOOLCHAIN to a CUDA 13 toolkit.",
     )
 
 

@@ -42,7 +42,8 @@ def to_dim3(name: str, shape: Any, least: int = 1) -> Dim3:
 def check_block_shape(name: str, shape: Dim3) -> Dim3:
     if math.prod(shape) > MAX_THREADS or shape[2] > MAX_THREAD_COUNT[2]:
         raise InvalidValueError(
-            f"{name} is {shape}, but a block has at most {MAX_THREADS} threads, and {MAX_THREAD_COUNT[2]} on axis 2"
+            f"{name} is {shape}, but a block has at most {MAX_THREADS} threads, "
+            f"and {MAX_THREAD_COUNT[2]} on axis 2"
         )
     return shape
 
@@ -154,7 +155,7 @@ def _call_with_constants(name: str, function: Callable[..., Shape], constants: M
     for parameter in parameters:
         if parameter.name not in constants and parameter.default is parameter.empty:
             raise InvalidValueError(
-                f"the function for {name} takes '{parameter.name}', which is no Constant parameter of the kernel"
+                f"the function for {name} takes '{parameter.name}', which is no Constant of the kernel"
             )
     return function(
         **{

@@ -19,7 +19,7 @@ from cudalang.ops.parameters import declare_parameter
 
 @dataclass(frozen=True)
 class CallingConvention:
-    """How arguments reach the entry function. There is one convention, which `LaunchPlan.slots` spells out."""
+    """How arguments reach the entry function. There is one convention: see `LaunchPlan.slots`."""
 
     @classmethod
     def cutile_python_v1(cls) -> CallingConvention:

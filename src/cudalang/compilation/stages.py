@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cudalang.abi.plan import LaunchPlan
 from cudalang.backend import libnvvm, ptxas
+from cudalang.backend.inline_ptx_errors import blaming_inline_ptx
 from cudalang.compilation.definition import KernelDefinition
 from cudalang.compilation.options import KernelOptions, Targets
 from cudalang.compilation.result import CompilationResult, Timings
@@ -45,6 +46,7 @@ def build_hir(
 ) -> Lowered:
     """The front end and the passes."""
     symbol = _checked_symbol(signature.symbol) if signature.symbol else symbol_for(definition.name)
+    libnvvm.ptx_version(targets.gpu)  # refuses a GPU that the toolchain does not know
     ctx = IRContext(
         targets.arch, libnvvm.ptx_version(targets.arch), checked=options.checked, contract=options.contract
     )
@@ -81,7 +83,7 @@ def build_cubin(
             nvvm_ir = export.export(mlir, targets.arch)
         with timings.phase("libnvvm"):
             ptx = libnvvm.compile_to_ptx(nvvm_ir, targets.arch, options.opt_level, options.contract)
-        with timings.phase("ptxas"):
+        with timings.phase("ptxas"), blaming_inline_ptx(ptx, functions):
             assembly = ptxas.assemble(ptx, targets.gpu, _ptxas_flags(options))
     _report(assembly, functions, options)
     return CompilationResult(signatures, plans, nvvm_ir, ptx, timings, functions, mlir.text, assembly)

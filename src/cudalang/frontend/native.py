@@ -18,7 +18,7 @@ _LANGUAGE_PACKAGES = ("cudalang.lib", "cudalang.pipeline", "cudalang.kernels", "
 
 _PURE_BUILTINS = frozenset(
     getattr(builtins, name)
-    for name in "abs bin bool callable chr dict divmod float format hex int isinstance issubclass max min oct "
+    for name in "abs bin callable chr dict float format hex int isinstance issubclass max min oct "
     "ord pow repr round slice sorted str type".split()
 )
 _PURE_MODULES = ("math",)

@@ -99,6 +99,8 @@ class LaunchBounds:
     max_blocks_per_cluster: int | None = None
     max_registers_per_thread: int | None = None
     min_blocks_per_sm: int | None = None
+    cooperative: bool = False
+    refusal: str | None = None  # why it must not be launched at all
 
 
 @dataclass

@@ -6,7 +6,7 @@ from cudalang.ir.nodes import Function, Operation, Region, Value
 
 
 def format_function(function: Function) -> str:
-    bounds = "".join(f" {name}={value}" for name, value in vars(function.bounds).items() if value is not None)
+    bounds = "".join(f" {name}={value}" for name, value in vars(function.bounds).items() if value)
     printer = _Printer()
     printer.print_operations(function.slots, 1)
     printer.print_region(function.body, 1)

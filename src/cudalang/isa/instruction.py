@@ -81,6 +81,7 @@ class Form(NamedTuple):
     outputs: tuple[Operand, ...]
     tied: dict[int, int]  # the position of each read-write input, and that of its output
     gates: tuple[tuple[str, Gate], ...]  # with the modifier that brings each, or ""
+    choices: Mapping[str, Choice]  # the value of each modifier
 
     def __repr__(self) -> str:
         return self.key
@@ -158,12 +159,13 @@ class Instruction:
             raise InvalidValueError(verdict)
         gates.append(("these arguments", verdict or ANYWHERE))
         key = ", ".join([self.name, *(f"{name}={choice}" for name, choice in fields.items())])
+        choices = dict(fields)
         if self.derived:
             fields |= self.derived(_Fields(fields))
         intrinsic = "llvm.nvvm." + _substitute(self.name, fields).replace("::", ".")
         ptx, inputs, outputs, tied = _number_operands(_substitute(self.ptx, fields))
         needed = tuple((reason, gate) for reason, gate in gates if gate != ANYWHERE)
-        return FORMS.setdefault(key, Form(self, key, intrinsic, ptx, inputs, outputs, tied, needed))
+        return FORMS.setdefault(key, Form(self, key, intrinsic, ptx, inputs, outputs, tied, needed, choices))
 
 
 class _Fields:

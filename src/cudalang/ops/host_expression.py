@@ -27,7 +27,7 @@ def host_expression(value: Value, subject: str) -> Expression:
     except _NotOnHostError:
         raise TypeCheckingError(
             f"{operation_name()}: {subject} must be known at launch",
-            "Compute it from constants, integer parameters, array shapes and the launch's shape, without loops.",
+            "Compute it from constants, integer parameters, and the shapes of arrays and of the launch.",
         ) from None
 
 

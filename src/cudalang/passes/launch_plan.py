@@ -9,8 +9,11 @@ from cudalang.abi.constraints import ArrayConstraint, ScalarConstraint
 from cudalang.abi.plan import LaunchPlan, Parameter, Slot
 from cudalang.abi.tensor_map import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from cudalang.errors import InvalidValueError
+from cudalang.ir.context import current
 from cudalang.ir.nodes import Function
+from cudalang.isa.gates import SM90
 from cudalang.passes.dead_code import remove_dead_code
+from cudalang.passes.peer_mbarriers import reach_peer_mbarriers
 from cudalang.passes.shared_memory import place_shared_arrays
 from cudalang.passes.written_arrays import written_arguments
 from cudalang.target import TargetInfo
@@ -22,6 +25,8 @@ def plan_launch(
     function: Function, parameters: Sequence[Parameter], gpu: TargetInfo, restrict: bool
 ) -> LaunchPlan:
     remove_dead_code(function)
+    if current().supports(SM90):
+        reach_peer_mbarriers(function)
     shared = place_shared_arrays(function, gpu)
     written = {
         at
@@ -61,5 +66,8 @@ def plan_launch(
         dynamic_shared_bytes=shared.dynamic_bytes,
         thread_count=bounds.thread_count,
         block_in_cluster_count=bounds.block_in_cluster_count,
+        max_blocks_per_cluster=bounds.max_blocks_per_cluster,
+        cooperative=bounds.cooperative,
+        refusal=bounds.refusal,
         max_threads_per_block=bounds.max_threads_per_block and math.prod(bounds.max_threads_per_block),
     )

@@ -11,8 +11,8 @@ from cudalang.abi.launch import DeviceProperties, Launch
 from cudalang.compilation.options import Shape, to_dim3
 from cudalang.errors import CudaLangError, without_compiler_frames
 from cudalang.runtime import gpu, shapes
+from cudalang.runtime.call import Call, prepare, refusing
 from cudalang.runtime.kernel import Kernel
-from cudalang.runtime.launch import Call, prepare, refusing
 from cudalang.runtime.streams import Stream, resolve_stream
 from cudalang.target import ComputeCapability
 

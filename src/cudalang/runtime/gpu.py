@@ -80,12 +80,11 @@ class _ParameterBuffer(threading.local):
 
 
 class LoadedKernel:
-    """An entry function, ready to launch on one device. Create and use it with that device's context current."""
+    """An entry function, ready to launch on one device. That device's context must be current."""
 
     def __init__(self, cubin: bytes, plan: LaunchPlan, device: int) -> None:
         api, action = driver.api(), f"loading {plan.name}"
-        # Never unloaded: a captured graph may still refer to it. With lazy loading, the driver keeps the address.
-        self._cubin = cubin
+        # Never unloaded: a captured graph may still refer to it.
         library = driver.check(api.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), action)
         self._kernel = driver.check(api.cuLibraryGetKernel(library, plan.symbol.encode()), action)
         self._device = device

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from cudalang import driver
-from cudalang.abi.arguments import ArrayArgument
-from cudalang.abi.expressions import Dim3, Inputs
-from cudalang.abi.launch import DeviceProperties, Launch
 from cudalang.compilation.options import Shape
-from cudalang.compilation.specialization import split_arguments
 from cudalang.errors import (
     CudaLangError,
-    CudaLangWarning,
-    InvalidValueError,
-    LaunchError,
     without_compiler_frames,
 )
-from cudalang.runtime import gpu, shapes
-from cudalang.runtime.kernel import Kernel, Specialization
-from cudalang.runtime.staging import array_in, staged
-from cudalang.runtime.streams import Stream, current_stream, resolve_stream
-
-if TYPE_CHECKING:
-    from cudalang.sim import Simulator
+from cudalang.runtime import shapes
+from cudalang.runtime.call import prepare, refusing
+from cudalang.runtime.device import occupancy_of
+from cudalang.runtime.kernel import Kernel
 
 
 def launch(
@@ -56,136 +40,13 @@ def launch(
         with refusing(kernel):
             grid = shapes.grid_shape(block_count)
         checked = call.check(grid, thread_count, block_in_cluster_count, preferred_block_in_cluster_count)
-        if 0 not in grid and 0 not in checked.inputs.thread_count:
-            call.run(
-                checked._replace(
-                    cooperative=cooperative, programmatic_dependent_launch=programmatic_dependent_launch
-                )
-            )
+        if 0 in grid or 0 in checked.inputs.thread_count:
+            return
+        checked = checked._replace(
+            cooperative=cooperative, programmatic_dependent_launch=programmatic_dependent_launch
+        )
+        with refusing(kernel):
+            shapes.check_scheduling(checked, call.compiled.target, lambda: occupancy_of(call, checked).blocks)
+        call.run(checked)
     except CudaLangError as error:
         raise without_compiler_frames(error) from error.__cause__
-
-
-@contextlib.contextmanager
-def refusing(kernel: Kernel) -> Iterator[None]:
-    """Report a bad value as a refused launch of `kernel`."""
-    try:
-        yield
-    except InvalidValueError as error:
-        raise LaunchError(f"{kernel.__cudalang_kernel__.name}: {error.message}", error.hint) from None
-
-
-class Call(NamedTuple):
-    """A kernel compiled for its arguments, and the place where it will run."""
-
-    kernel: Kernel
-    compiled: Specialization
-    values: list[Any]
-    destination: Stream | Simulator
-    properties: DeviceProperties
-    needs_staging: bool
-
-    def check(self, grid: Dim3, thread_count: Any, cluster: Any, preferred_cluster: Any) -> Launch:
-        plan, target = self.compiled.plan, self.compiled.target
-        with refusing(self.kernel):
-            block = shapes.block_shape(thread_count, plan, self.compiled.resources.registers)
-            cluster = shapes.cluster_shape(
-                "block_in_cluster_count", cluster, plan.block_in_cluster_count, grid, target
-            )
-            preferred = shapes.cluster_shape(
-                "preferred_block_in_cluster_count", preferred_cluster, None, grid, target
-            )
-        inputs = Inputs(self.values, grid, block)
-        dynamic_bytes = plan.check_shared_memory(inputs, self.properties.max_shared_memory_per_block)
-        slot_values = [] if 0 in grid + block else plan.slot_values(inputs)
-        return Launch(plan, inputs, slot_values, dynamic_bytes, cluster, preferred)
-
-    def run(self, launch: Launch) -> None:
-        destination = self.destination
-        if not isinstance(destination, Stream):
-            if not self.needs_staging:
-                destination.run(self.compiled.ptx, launch)
-                return
-            device = next(array.device for array in _arrays(self.values) if array.device is not None)
-            with gpu.current_context(device):
-                driver.check(driver.api().cuCtxSynchronize(), "earlier work on the GPU")
-                with self._staged(launch, None, 0) as on_host:
-                    destination.run(self.compiled.ptx, on_host)
-            return
-        assert destination.device is not None
-        with gpu.current_context(destination.device):
-            if not self.needs_staging:
-                self.loaded(destination.device).launch(launch, destination.handle)
-                return
-            _warn_about_copies()
-            with self._staged(launch, destination.device, destination.handle) as on_device:
-                self.loaded(destination.device).launch(on_device, destination.handle)
-
-    def loaded(self, device: int) -> gpu.LoadedKernel:
-        compiled = self.compiled
-        if device not in compiled.loaded:
-            compiled.loaded.setdefault(device, gpu.LoadedKernel(compiled.cubin, compiled.plan, device))
-        return compiled.loaded[device]  # type: ignore[no-any-return]
-
-    @contextlib.contextmanager
-    def _staged(self, launch: Launch, device: int | None, stream: int) -> Iterator[Launch]:
-        with staged(self.values, launch.plan.parameters, device, stream) as values:
-            inputs = launch.inputs._replace(arguments=values)
-            yield launch._replace(inputs=inputs, slot_values=launch.plan.slot_values(inputs))
-
-
-def _arrays(values: Sequence[Any]) -> list[ArrayArgument]:
-    return [array for array in map(array_in, values) if array is not None]
-
-
-def prepare(stream: Any, kernel: Kernel, args: Sequence[Any]) -> Call:
-    if not isinstance(kernel, Kernel):
-        raise LaunchError(f"expected a kernel, but got {kernel!r}", "Decorate the function with @cl.kernel.")
-    definition = kernel.__cudalang_kernel__
-    if not isinstance(args, tuple | list):
-        raise LaunchError(
-            f"{definition.name}: args must be a tuple, not {type(args).__name__}", "Write (x,) for one."
-        )
-    destination = resolve_stream(stream)
-    with refusing(kernel):
-        keys, values = split_arguments(
-            definition, args, destination.handle if isinstance(destination, Stream) else None
-        )
-    arrays = _arrays(values)
-    if destination is None or isinstance(destination, Stream):
-        candidates = [destination and destination.device, *(array.device for array in arrays)]
-        device = next((device for device in candidates if isinstance(device, int)), None)
-        device = driver.current_device() if device is None else device
-        destination = (
-            current_stream(arrays, device) if destination is None else Stream(destination.handle, device)
-        )
-        compiled = kernel.specialization(keys, gpu.target_of(device), simulated=False)
-        properties, needs_staging = gpu.properties_of(device), any(array.device is None for array in arrays)
-    else:
-        device, compiled = None, kernel.specialization(keys, destination.target, simulated=True)
-        properties, needs_staging = destination.properties, any(array.device is not None for array in arrays)
-    for parameter, array in zip(compiled.plan.parameters, map(array_in, values), strict=True):
-        if array is not None and (problem := _problem_with(array, parameter.written, device)):
-            raise LaunchError(f"{definition.name}: parameter '{parameter.name}' {problem[0]}", problem[1])
-    return Call(kernel, compiled, values, destination, properties, needs_staging)
-
-
-def _problem_with(array: ArrayArgument, written: bool, device: int | None) -> tuple[str, str] | None:
-    if written and array.read_only:
-        return "is a read-only array, but the kernel writes to it", "Pass a writable copy."
-    if device is None or array.device == device:
-        return None
-    if array.device is not None:
-        return f"is on GPU {array.device}, but the launch is on GPU {device}", "Move it there."
-    if not isinstance(array.owner, np.ndarray):
-        return (
-            "is on the CPU, but the launch is on a GPU",
-            "Move it with .cuda(), or launch on cl.Simulator().",
-        )
-    return None
-
-
-@functools.cache
-def _warn_about_copies() -> None:
-    message = "NumPy arguments are copied to the GPU and back at every launch; pass GPU arrays to avoid it"
-    warnings.warn(message, CudaLangWarning, stacklevel=4)

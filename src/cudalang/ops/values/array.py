@@ -13,9 +13,8 @@ from cudalang.ir import build
 from cudalang.ir.nodes import Value
 from cudalang.ir.protocol import RuntimeValue, name_allocation
 from cudalang.ops.arguments import expect_integer, operation, pointer_type, typed
-from cudalang.ops.values import access
 from cudalang.ops.values.indexing import check_index, element_address, resolve_slice
-from cudalang.ops.values.pointer import Pointer, assign, wrap
+from cudalang.ops.values.pointer import Pointer, assign, read
 from cudalang.ops.values.scalar import Integer, Real, Scalar
 
 Index = Integer | slice | tuple[Integer | slice, ...]
@@ -71,7 +70,7 @@ class Array(RuntimeValue):
 
     def __getitem__(self, index: Index) -> Any:
         view = self._view(index)
-        return view if view.ndim else wrap(access.load(view.address)[0])
+        return view if view.ndim else read(view.address)
 
     def __setitem__(self, index: Index, value: Real | Pointer) -> None:
         view = self._view(index)

@@ -35,6 +35,7 @@ from cudalang.ops.numeric.promotion import promote_to
 from cudalang.ops.values import access
 from cudalang.ops.values.indexing import advance
 from cudalang.ops.values.scalar import Integer, Real, Scalar
+from cudalang.ops.values.token import TOKEN, load_token, store_token
 from cudalang.ops.values.vector import Vector, expect_length
 
 
@@ -102,7 +103,7 @@ class Pointer(PointerValue):
         return hash(self.address)
 
     def __getitem__(self, index: Integer) -> Any:
-        return wrap(access.load((self + index).address)[0])
+        return read((self + index).address)
 
     def __setitem__(self, index: Integer, value: Real | Pointer) -> None:
         assign((self + index).address, value)
@@ -126,6 +127,8 @@ class Pointer(PointerValue):
         `alignment` promises that the address is a multiple of that many bytes, which allows wider
         instructions. Where `mask` is false nothing is read, and the result is `fill`.
         """
+        if self.dtype.pointee is TOKEN and count in (None, 1):
+            return load_token(self.address)
         dtype, length = (
             access.accessed_dtype(self.address),
             1 if count is None else expect_length(count, "count"),
@@ -134,12 +137,12 @@ class Pointer(PointerValue):
             raise wrong_value(f"a Vector cannot hold {dtype}")
         aligned_to, hints = expect_alignment(alignment, dtype.itemsize), _hints(cache, cache_policy)
 
-        def read() -> Any:
+        def fetch() -> Any:
             elements = access.load(self.address, length, aligned_to, hints)
             return Vector.of(elements) if length > 1 else wrap(elements[0])
 
         if mask is None:
-            return read()
+            return fetch()
         fallback = (
             fill
             if isinstance(fill, Vector)
@@ -149,7 +152,7 @@ class Pointer(PointerValue):
             raise wrong_type(f"a number or a Vector[{dtype}, {length}]", fill, "fill")
         parts: Any = fallback.parts()
         result = fallback.with_parts(
-            build.when(expect_predicate(mask, "mask"), lambda: Vector(read()).parts(), parts)
+            build.when(expect_predicate(mask, "mask"), lambda: Vector(fetch()).parts(), parts)
         )
         return result if length > 1 else result[0]
 
@@ -163,6 +166,9 @@ class Pointer(PointerValue):
         cache_policy: Scalar | None = None,
     ) -> None:
         """Store one element, or a Vector's elements consecutively. They may be promoted, but not cast."""
+        if self.dtype.pointee is TOKEN:
+            store_token(self.address, value)
+            return
         dtype = access.accessed_dtype(self.address)
         elements = [
             _promoted(element, dtype) for element in (value if isinstance(value, Vector) else [value])
@@ -256,8 +262,16 @@ def _promoted(value: object, dtype: DType) -> Value:
     return build.bitcast(to_space(pointer, dtype.memory_space), dtype)
 
 
+def read(address: Value) -> Any:
+    """`a[i]`: load one element."""
+    return load_token(address) if pointer_type(address).pointee is TOKEN else wrap(access.load(address)[0])
+
+
 def assign(address: Value, value: object) -> None:
     """`a[i] = value`: store one element, converted as by a cast."""
+    if pointer_type(address).pointee is TOKEN:
+        store_token(address, value)
+        return
     dtype = access.accessed_dtype(address)
     if isinstance(value, Vector):
         raise TypeCheckingError("a Vector cannot be assigned to one element", "Use .pointer(i).store(v).")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import math
 from typing import Any, NamedTuple
 
@@ -145,11 +146,8 @@ def from_numpy(dtype: np.dtype[Any]) -> DType | None:
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     """The NumPy type that holds the values of a number type."""
     name = "float32" if dtype is tfloat32 else dtype.name
-    if hasattr(np, name):
-        return np.dtype(getattr(np, name))
-    import ml_dtypes
-
-    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    module = np if hasattr(np, name) else importlib.import_module("ml_dtypes")
+    found: np.dtype[Any] = np.dtype(getattr(module, name))
     return found
 
 

@@ -24,7 +24,7 @@ class KernelDefinition:
     def __init__(self, function: object, options: KernelOptions) -> None:
         self.bound_to: tuple[object, ...] = ()  # the `self` of a method
         if isinstance(function, MethodType):
-            function, self.bound_to = function.__func__, (function.__self__,)
+            self.bound_to, function = (function.__self__,), function.__func__
         if isinstance(function, staticmethod) or getattr(function, "__cudalang_builtin__", False):
             function = function.__wrapped__  # type: ignore[attr-defined]
         if not isinstance(function, FunctionType):

@@ -129,7 +129,9 @@ class KernelOptions:
             max_blocks_per_cluster=self.max_blocks_per_cluster,
             max_registers_per_thread=self.max_registers_per_thread,
             min_blocks_per_sm=self.min_blocks_per_sm,
-            **{name: self._shape(name, constants) for name in _SHAPE_CHECKS},
+            thread_count=self._shape("thread_count", constants),
+            max_threads_per_block=self._shape("max_threads_per_block", constants),
+            block_in_cluster_count=self._shape("block_in_cluster_count", constants),
         )
         if math.prod(bounds.thread_count or ()) > math.prod(bounds.max_threads_per_block or (MAX_THREADS,)):
             raise InvalidValueError("thread_count has more threads than max_threads_per_block allows")

@@ -94,9 +94,9 @@ def _hint_for(value: object) -> str:
 
 def members(name: str, annotation: object, value: Any) -> list[tuple[str, object, Any]]:
     """The name, annotation and value of each member of a tuple or a frozen dataclass."""
-    cls = type(value)
+    cls: Any = type(value)
     if not isinstance(value, tuple) or hasattr(cls, "_fields"):
-        fields = value._asdict() if isinstance(value, tuple) else fields_of(value)
+        fields = cls._asdict(value) if isinstance(value, tuple) else fields_of(value)
         declared = hints.field_annotations(cls)
         return [(f"{name}.{field}", declared.get(field), item) for field, item in fields.items()]
     given = typing.get_args(annotation) if typing.get_origin(annotation) is tuple else ()
@@ -106,7 +106,7 @@ def members(name: str, annotation: object, value: Any) -> list[tuple[str, object
 
 
 def rebuilder(value: Any) -> tuple[type, tuple[str, ...] | None]:
-    cls = type(value)
+    cls: Any = type(value)
     return cls, None if isinstance(value, tuple) else tuple(fields_of(value))
 
 
@@ -206,7 +206,7 @@ def _constant(constant: _Constant) -> object:
 
 
 def _identity(value: Any) -> Hashable:
-    cls = type(value)
+    cls: Any = type(value)
     if isinstance(value, np.generic):
         return cls, value.tobytes()
     if isinstance(value, float):

@@ -166,14 +166,13 @@ def _initialize(
 
 def read_attribute(ev: Evaluator, owner: Any, name: str) -> Any:
     if not isinstance(owner, RuntimeValue):
-        cls = owner.__self_class__ if isinstance(owner, super) else type(owner)
-        stored = _find_after(owner, name) if isinstance(owner, super) else native.find_in_class(cls, name)
+        instance, cls, stored = _class_member(owner, name)
         getter = (
             stored.func if isinstance(stored, functools.cached_property) else getattr(stored, "fget", None)
         )
         if native.is_inlined(getter):
             ev.dependencies.note_attribute(cls, name, getattr(cls, name))
-            return call(ev, getter, owner.__self__ if isinstance(owner, super) else owner)
+            return call(ev, getter, instance)
     value = getattr(owner, name, MISSING)
     if value is MISSING:
         raise TypeCheckingError(f"{describe(owner)} has no attribute '{name}'", _closest(owner, name))
@@ -181,10 +180,13 @@ def read_attribute(ev: Evaluator, owner: Any, name: str) -> Any:
     return value
 
 
-def _find_after(proxy: Any, name: str) -> Any:
-    bases = proxy.__self_class__.__mro__
-    later = bases[bases.index(proxy.__thisclass__) + 1 :]
-    return next((vars(base)[name] for base in later if name in vars(base)), None)
+def _class_member(owner: Any, name: str) -> tuple[object, type, Any]:
+    """The instance behind `owner`, which may be a `super()`; its class; and what that stores as `name`."""
+    if type(owner).__name__ != "super":
+        return owner, type(owner), native.find_in_class(type(owner), name)
+    bases = owner.__self_class__.__mro__
+    later = bases[bases.index(owner.__thisclass__) + 1 :]
+    return owner.__self__, bases[0], next((vars(base)[name] for base in later if name in vars(base)), None)
 
 
 def note_attribute(ev: Evaluator, owner: object, name: str, value: object) -> None:

@@ -121,7 +121,7 @@ def _key(ev: Evaluator, node: ast.expr) -> object:
 
 @handles(ast.Dict)
 def _dict(ev: Evaluator, node: ast.Dict) -> object:
-    result = {}
+    result: dict[Any, Any] = {}
     for key, value in zip(node.keys, node.values, strict=True):
         result |= _mapping(ev, value) if key is None else {_key(ev, key): ev.evaluate(value)}
     return result
@@ -244,7 +244,8 @@ def _call(ev: Evaluator, node: ast.Call) -> object:
             generator,
             lambda steps: _short_circuit(ev, (condition(ev, generator.elt) for _ in steps), function is any),
         )
-    arguments, keywords = _items(ev, node.args), {}
+    arguments = _items(ev, node.args)
+    keywords: dict[str, Any] = {}
     for keyword in node.keywords:
         given = {keyword.arg: ev.evaluate(keyword.value)} if keyword.arg else _mapping(ev, keyword.value)
         if repeated := given.keys() & keywords.keys():

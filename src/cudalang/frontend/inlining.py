@@ -31,7 +31,8 @@ def inline(
         frame.on_return = on_return
         last = facts.body[-1]
         if not isinstance(last, ast.Return):
-            return ev.execute(facts.body)
+            ev.execute(facts.body)
+            return None
         ev.execute(facts.body[:-1])
         ev.count_statement()
         return _returned_value(ev, last)
@@ -103,7 +104,7 @@ def _bind(
         raise TypeCheckingError(
             f"{name}() takes {len(positional)} positional arguments, but got {len(arguments)}"
         )
-    extra = {}
+    extra: dict[str, object] = {}
     for keyword, value in keywords.items():
         if keyword in named and keyword in bound:
             raise TypeCheckingError(f"{name}() got multiple values for argument '{keyword}'")

@@ -9,6 +9,7 @@ from cudalang.errors import Location
 from cudalang.frontend.scopes import Binding, State, Unusable, Variable
 from cudalang.frontend.structure import (
     Carried,
+    Composite,
     MismatchError,
     as_dtype,
     decompose,
@@ -119,7 +120,7 @@ class Join(Target):
             return first
         if is_number(first):
             return self._merge_numbers(values)
-        composites = []
+        composites: list[Composite] = []
         for edge, value in zip(self.edges, values, strict=True):
             self.ctx.region = edge.region
             composite = None if is_number(value) else decompose(value)

@@ -131,7 +131,9 @@ EVALUATED_FUNCTIONS.update(
         object.__setattr__: _set_field,
         contextlib.contextmanager: _context_manager,
         dataclasses.replace: _replace,
-        functools.partial: lambda ev, *arguments, **keywords: functools.partial(*arguments, **keywords),
+        functools.partial: lambda ev, function, /, *rest, **named: functools.partial(
+            function, *rest, **named
+        ),
         functools.reduce: _reduce,
         typing.cast: lambda ev, typ, val: val,
         operator.not_: operators.logical_not,

@@ -76,11 +76,11 @@ def _find(code: CodeType, lines: list[str], trusted: bool) -> FunctionNode:
 def _parse(text: str) -> _Module:
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text)
-    functions = defaultdict(list)
+    functions: dict[tuple[str, int], list[FunctionNode]] = defaultdict(list)
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
             functions["<lambda>", node.lineno].append(node)
-        elif isinstance(node, FunctionNode):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             functions[node.name, (node.decorator_list or [node])[0].lineno].append(node)
     return _Module(tree, functions)
 

@@ -59,7 +59,7 @@ def fields_of(instance: Any) -> dict[str, object]:
 
 def decompose(value: Any) -> Composite | None:
     """May emit code, so it must run where `value` is visible."""
-    cls = type(value)
+    cls: Any = type(value)
     if isinstance(value, RuntimeValue):
         return Composite((cls, value.type_key()), value.parts(), value.with_parts)
     if isinstance(value, tuple | list):

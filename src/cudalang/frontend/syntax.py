@@ -48,7 +48,9 @@ class FunctionFacts(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def function_facts(node: FunctionNode) -> FunctionFacts:
-    body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    body: list[ast.stmt] = (
+        node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+    )
     own = list(_in_same_scope(body))
     inner = [part for item in own if isinstance(item, _NEW_SCOPES) for part in ast.walk(item)]
     parameters = {item.arg for item in ast.iter_child_nodes(node.args) if isinstance(item, ast.arg)}

@@ -174,9 +174,11 @@ def when(condition: Value, emit_body: Callable[[], Any], otherwise: Sequence[Val
     ctx = current()
     outside = ctx.region
     op = ctx.append_structured("if", (condition,), 2)
-    for ctx.region, emit_arm in zip(op.regions, (emit_body, lambda: otherwise), strict=True):
-        values = emit_arm()
-        ctx.append("yield", values if otherwise else (), target=op)
+    ctx.region = op.regions[0]
+    values = emit_body()
+    ctx.append("yield", values if otherwise else (), target=op)
+    ctx.region = op.regions[1]
+    ctx.append("yield", otherwise, target=op)
     ctx.region = outside
     return [op.add_result(value.dtype) for value in otherwise]
 

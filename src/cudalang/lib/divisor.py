@@ -24,7 +24,7 @@ class FastDivisor:
     """
 
     value: int
-    multiplier: np.uint32
+    multiplier: Any  # a uint32
     shift: int
 
     @static_def

@@ -77,7 +77,7 @@ def as_operand(value: object) -> Operand | None:
         return value
     if isinstance(value, np.generic):
         dtype = dtypes.from_numpy(value.dtype)
-        return dtype and build.constant(value.item(), dtype)
+        return None if dtype is None else build.constant(value.item(), dtype)
     return dtypes.host_number(value)
 
 

@@ -24,7 +24,7 @@ from cudalang.ops.arguments import (
     wrong_value,
 )
 from cudalang.ops.builtin import builtin, host_and_device
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit, emit_value
 from cudalang.ops.enums import RoundingMode, SaturationMode
 from cudalang.ops.failure import fail_if
 from cudalang.ops.numeric import floats, integers, operators
@@ -128,7 +128,9 @@ def truediv(
         if rounding in (None, "rn"):
             return floats.divide(p, q)
         floats.check_directed_rounding(p.dtype, rounding)
-        return emit(ROUNDED_BINARY, p, q, op="div", rounding=rounding, width=floats.width_letter(p.dtype))  # type: ignore[no-any-return]
+        return emit_value(
+            ROUNDED_BINARY, p, q, op="div", rounding=rounding, width=floats.width_letter(p.dtype)
+        )
 
     return apply(None if rounding else operator.truediv, divide, x, y)
 

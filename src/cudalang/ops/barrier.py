@@ -65,7 +65,9 @@ def barrier_reduce_block(
 ) -> Scalar:
     """Wait at the barrier, and combine `predicate` over its threads into a count or a bool."""
     kind = expect_enum(op, BarrierReductionKind, "op").value
-    return emit(rows.BLOCK_REDUCE, predicate, op=kind, **_barrier(number_of_threads, barrier_id, aligned))  # type: ignore[no-any-return]
+    return Scalar(
+        emit(rows.BLOCK_REDUCE, predicate, op=kind, **_barrier(number_of_threads, barrier_id, aligned))
+    )
 
 
 @builtin

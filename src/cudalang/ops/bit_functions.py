@@ -10,7 +10,7 @@ from cudalang.ir.nodes import Value
 from cudalang.isa.rows.arithmetic import COUNT_BITS, MULTIPLY_HIGH, PERMUTE_BYTES
 from cudalang.ops.arguments import Operand, expect_integer, typed
 from cudalang.ops.builtin import builtin
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit, emit_value
 from cudalang.ops.numeric.conversion import ptx_type
 from cudalang.ops.numeric.promotion import promote
 from cudalang.ops.values.scalar import Integer
@@ -57,7 +57,7 @@ def mul_hi(x: Integer | Vector, y: Integer | Vector) -> Any:
     def upper_half(a: Operand, b: Operand) -> Value:
         p, q = promote(expect_integer(a, "x"), expect_integer(b, "y"))
         if p.dtype.bitwidth >= 32:
-            return emit(MULTIPLY_HIGH, p, q, type=ptx_type(p.dtype))  # type: ignore[no-any-return]
+            return emit_value(MULTIPLY_HIGH, p, q, type=ptx_type(p.dtype))
         product = build.binary("mul", build.convert(p, dtypes.int32), build.convert(q, dtypes.int32))
         return build.convert(build.binary("shr", product, p.dtype.bitwidth), p.dtype)
 

@@ -75,7 +75,7 @@ def create_fractional_cache_policy(
     share = convert(expect_number(fraction, "fraction"), dtypes.float32)
     if share.constant is not None and not 0 < share.constant <= 1:
         raise wrong_value(f"fraction must be above 0 and at most 1, not {share.constant}")
-    return emit(rows.FRACTIONAL_POLICY, share, **_policies(primary_policy, secondary_policy))  # type: ignore[no-any-return]
+    return Scalar(emit(rows.FRACTIONAL_POLICY, share, **_policies(primary_policy, secondary_policy)))
 
 
 @builtin
@@ -92,7 +92,7 @@ def create_range_cache_policy(
     if primary is not None and total is not None and not 0 <= primary <= total:
         raise wrong_value(f"primary_size must be from 0 to total_size ({total}), not {primary}")
     policies = _policies(primary_policy, secondary_policy)
-    return emit(rows.RANGE_POLICY, base_address, primary_size, total_size, **policies)  # type: ignore[no-any-return]
+    return Scalar(emit(rows.RANGE_POLICY, base_address, primary_size, total_size, **policies))
 
 
 @builtin

@@ -40,6 +40,12 @@ def emit(row: Instruction, /, *operands: object, **named: Any) -> Any:
     )
 
 
+def emit_value(row: Instruction, /, *operands: object, **named: Any) -> Value:
+    """`emit`, for a row with one output."""
+    value: Value = emit(row, *operands, **named)
+    return value
+
+
 def emit_form(form: Form, arguments: list[Any]) -> Any:
     ctx = current()
     inputs = []

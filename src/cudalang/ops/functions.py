@@ -18,7 +18,7 @@ from cudalang.isa.rows.arithmetic import APPROXIMATE, ROUNDED_UNARY
 from cudalang.ops.arguments import Operand, expect_flag
 from cudalang.ops.arithmetic import apply
 from cudalang.ops.builtin import builtin
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit_value
 from cudalang.ops.numeric import floats, operators
 from cudalang.ops.numeric.operators import FLOAT
 from cudalang.ops.numeric.promotion import promote
@@ -28,11 +28,11 @@ OnFloats = Callable[..., Value]
 
 
 def _hardware(op: str, x: Value, ftz: bool = True) -> Value:
-    return emit(APPROXIMATE, x, op=op, ftz=ftz and op != "tanh")  # type: ignore[no-any-return]
+    return emit_value(APPROXIMATE, x, op=op, ftz=ftz and op != "tanh")
 
 
 def _correctly_rounded(op: str, x: Value) -> Value:
-    return emit(ROUNDED_UNARY, x, op=op, width=floats.width_letter(x.dtype))  # type: ignore[no-any-return]
+    return emit_value(ROUNDED_UNARY, x, op=op, width=floats.width_letter(x.dtype))
 
 
 _APPROXIMATIONS: dict[str, OnFloats] = {

@@ -89,9 +89,13 @@ def mbarrier_initialize(
 @builtin
 def mbarrier_has_layout(mbar: Pointer, layout: MbarrierLayout | str) -> Scalar:
     """Whether the mbarrier was initialised with `layout`."""
-    return emit(
-        rows.CHECK_LAYOUT, expect_mbarrier(mbar), layout=expect_enum(layout, MbarrierLayout, "layout").value
-    )  # type: ignore[no-any-return]
+    return Scalar(
+        emit(
+            rows.CHECK_LAYOUT,
+            expect_mbarrier(mbar),
+            layout=expect_enum(layout, MbarrierLayout, "layout").value,
+        )
+    )
 
 
 @builtin
@@ -131,19 +135,19 @@ def mbarrier_arrive(
 @builtin
 def mbarrier_arrive_nocomplete(mbar: Pointer, count: Integer) -> Scalar:
     """Arrive `count` times, which must not complete the phase, and return its state."""
-    return emit(rows.ARRIVE_NO_COMPLETE, expect_mbarrier(mbar), _count(count))  # type: ignore[no-any-return]
+    return Scalar(emit(rows.ARRIVE_NO_COMPLETE, expect_mbarrier(mbar), _count(count)))
 
 
 @builtin
 def mbarrier_arrive_drop_nocomplete(mbar: Pointer, count: Integer) -> Scalar:
     """`mbarrier_arrive_nocomplete`, after which later phases expect `count` fewer arrivals."""
-    return emit(rows.ARRIVE_NO_COMPLETE, expect_mbarrier(mbar), _count(count), drop=True)  # type: ignore[no-any-return]
+    return Scalar(emit(rows.ARRIVE_NO_COMPLETE, expect_mbarrier(mbar), _count(count), drop=True))
 
 
 @builtin
 def mbarrier_pending_count(state: Integer) -> Scalar:
     """Arrivals still pending just before the no-complete arrival that returned `state`."""
-    return emit(rows.PENDING_COUNT, expect_integer(state, bits=64))  # type: ignore[no-any-return]
+    return Scalar(emit(rows.PENDING_COUNT, expect_integer(state, bits=64)))
 
 
 @builtin
@@ -195,7 +199,7 @@ def mbarrier_complete_transaction(
 @builtin
 def _poll(
     kind: str, parity: bool, mbar: object, phase: object, scope: object, order: object, time_hint: object
-) -> Any:
+) -> Scalar:
     address = expect_mbarrier(mbar)
     if parity:
         phase = expect_in_range(phase, "parity", 0, 1)
@@ -203,8 +207,10 @@ def _poll(
         phase = expect_integer(phase, "state", bits=64)
     timed = time_hint is not None and kind == "try"
     ordering = _ordering(scope, order, MemoryOrder.ACQUIRE)
-    return emit(
-        rows.WAIT, address, phase, time_hint=time_hint, kind=kind, parity=parity, timed=timed, **ordering
+    return Scalar(
+        emit(
+            rows.WAIT, address, phase, time_hint=time_hint, kind=kind, parity=parity, timed=timed, **ordering
+        )
     )
 
 
@@ -228,7 +234,7 @@ def mbarrier_test_wait(
     memory_order: Order = MemoryOrder.ACQUIRE,
 ) -> Scalar:
     """Whether the phase of `state` has completed. It does not wait."""
-    return _poll("test", False, mbar, state, scope, memory_order, None)  # type: ignore[no-any-return]
+    return _poll("test", False, mbar, state, scope, memory_order, None)
 
 
 @builtin
@@ -240,7 +246,7 @@ def mbarrier_test_wait_parity(
     memory_order: Order = MemoryOrder.ACQUIRE,
 ) -> Scalar:
     """Whether the latest phase of this parity, 0 or 1, has completed. It does not wait."""
-    return _poll("test", True, mbar, parity, scope, memory_order, None)  # type: ignore[no-any-return]
+    return _poll("test", True, mbar, parity, scope, memory_order, None)
 
 
 @builtin
@@ -253,7 +259,7 @@ def mbarrier_try_wait(
     time_hint: Integer | None = None,
 ) -> Scalar:
     """`mbarrier_test_wait`, but it may first sleep, for up to `time_hint` nanoseconds."""
-    return _poll("try", False, mbar, state, scope, memory_order, time_hint)  # type: ignore[no-any-return]
+    return _poll("try", False, mbar, state, scope, memory_order, time_hint)
 
 
 @builtin
@@ -266,7 +272,7 @@ def mbarrier_try_wait_parity(
     time_hint: Integer | None = None,
 ) -> Scalar:
     """`mbarrier_test_wait_parity`, but it may first sleep, for up to `time_hint` nanoseconds."""
-    return _poll("try", True, mbar, parity, scope, memory_order, time_hint)  # type: ignore[no-any-return]
+    return _poll("try", True, mbar, parity, scope, memory_order, time_hint)
 
 
 @builtin

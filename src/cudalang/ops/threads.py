@@ -20,7 +20,7 @@ from cudalang.ops.arguments import (
     wrong_value,
 )
 from cudalang.ops.builtin import builtin
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit, emit_value
 from cudalang.ops.values.scalar import Integer, Scalar
 from cudalang.target import TargetInfo
 
@@ -62,55 +62,63 @@ def _grid_register(register: str, axis: int) -> Value:
     row = (
         rows.GRID_REGISTER if register in rows.GRID_REGISTER.modifiers["register"] else rows.CLUSTER_REGISTER
     )
-    return emit(row, register=register, axis=AXES[axis])  # type: ignore[no-any-return]
+    return emit_value(row, register=register, axis=AXES[axis])
 
 
 @builtin
 def thread_index(axis: int) -> Scalar:
     """This thread's index in its block, on axis 0, 1 or 2."""
-    return _bounded(_grid_register("tid", at := _axis(axis)), 0, _thread_count_range(at)[1] - 1)
+    at = _axis(axis)
+    return _bounded(_grid_register("tid", at), 0, _thread_count_range(at)[1] - 1)
 
 
 @builtin
 def thread_count(axis: int) -> Scalar:
     """The block's size on an axis. It is a compile-time value if the kernel fixes its `thread_count`."""
-    return _bounded(_grid_register("ntid", at := _axis(axis)), *_thread_count_range(at))
+    at = _axis(axis)
+    return _bounded(_grid_register("ntid", at), *_thread_count_range(at))
 
 
 @builtin
 def block_index(axis: int) -> Scalar:
     """This block's index in the grid."""
-    return _bounded(_grid_register("ctaid", at := _axis(axis)), 0, _MAX_BLOCK_COUNT[at] - 1)
+    at = _axis(axis)
+    return _bounded(_grid_register("ctaid", at), 0, _MAX_BLOCK_COUNT[at] - 1)
 
 
 @builtin
 def block_count(axis: int) -> Scalar:
     """The grid's size in blocks on an axis."""
-    return _bounded(_grid_register("nctaid", at := _axis(axis)), 1, _MAX_BLOCK_COUNT[at])
+    at = _axis(axis)
+    return _bounded(_grid_register("nctaid", at), 1, _MAX_BLOCK_COUNT[at])
 
 
 @builtin
 def cluster_index(axis: int) -> Scalar:
     """This cluster's index in the grid."""
-    return _bounded(_grid_register("clusterid", at := _axis(axis)), 0, _MAX_BLOCK_COUNT[at] - 1)
+    at = _axis(axis)
+    return _bounded(_grid_register("clusterid", at), 0, _MAX_BLOCK_COUNT[at] - 1)
 
 
 @builtin
 def cluster_count(axis: int) -> Scalar:
     """The grid's size in clusters on an axis."""
-    return _bounded(_grid_register("nclusterid", at := _axis(axis)), 1, _MAX_BLOCK_COUNT[at])
+    at = _axis(axis)
+    return _bounded(_grid_register("nclusterid", at), 1, _MAX_BLOCK_COUNT[at])
 
 
 @builtin
 def block_in_cluster_index(axis: int) -> Scalar:
     """This block's index in its cluster."""
-    return _bounded(_grid_register("cluster_ctaid", at := _axis(axis)), 0, _cluster_size_range(at)[1] - 1)
+    at = _axis(axis)
+    return _bounded(_grid_register("cluster_ctaid", at), 0, _cluster_size_range(at)[1] - 1)
 
 
 @builtin
 def block_in_cluster_count(axis: int) -> Scalar:
     """The cluster's size on an axis. It is a compile-time value if the kernel fixes it."""
-    return _bounded(_grid_register("cluster_nctaid", at := _axis(axis)), *_cluster_size_range(at))
+    at = _axis(axis)
+    return _bounded(_grid_register("cluster_nctaid", at), *_cluster_size_range(at))
 
 
 @builtin

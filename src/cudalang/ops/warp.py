@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from cudalang import dtypes
 from cudalang.ir import build
@@ -21,14 +21,14 @@ from cudalang.ops.builtin import builtin
 from cudalang.ops.emit import emit
 from cudalang.ops.numeric.bits import from_words, to_words
 from cudalang.ops.threads import FULL_MASK, WARP_SIZE
-from cudalang.ops.values.pointer import Pointer
+from cudalang.ops.values.pointer import Pointer, wrap
 from cudalang.ops.values.scalar import Integer, Real, Scalar
 from cudalang.ops.values.vector import Vector, VectorReduction
 
 _Shuffled = TypeVar("_Shuffled", Scalar, Vector, Pointer)
 
 
-def _shuffle(mode: str, value: object, lane: object, width: object, mask: object) -> Any:
+def _shuffle(mode: str, value: _Shuffled, lane: object, width: object, mask: object) -> _Shuffled:
     if isinstance(value, Vector):
         elements = value.elements
     else:
@@ -41,7 +41,7 @@ def _shuffle(mode: str, value: object, lane: object, width: object, mask: object
     clamp = build.binary("or", segment, 0 if mode == "up" else WARP_SIZE - 1)
     words = [emit(rows.SHUFFLE, word, lane, clamp, mask, mode=mode) for word in to_words(elements)]
     results = from_words(words, elements[0].dtype, len(elements))
-    return Vector.of(results) if isinstance(value, Vector) else results[0]
+    return cast(_Shuffled, Vector.of(results) if isinstance(value, Vector) else wrap(results[0]))
 
 
 @builtin
@@ -49,7 +49,7 @@ def shfl_sync(
     value: _Shuffled, src_lane: Integer, width: Integer = 32, mask: Integer = FULL_MASK
 ) -> _Shuffled:
     """The `value` of lane `src_lane % width` in this lane's group of `width` lanes."""
-    return _shuffle("idx", value, src_lane, width, mask)  # type: ignore[no-any-return]
+    return _shuffle("idx", value, src_lane, width, mask)
 
 
 @builtin
@@ -57,7 +57,7 @@ def shfl_up_sync(
     value: _Shuffled, delta: Integer, width: Integer = 32, mask: Integer = FULL_MASK
 ) -> _Shuffled:
     """The `value` of the lane `delta` below, or this lane's own if that is outside its group."""
-    return _shuffle("up", value, delta, width, mask)  # type: ignore[no-any-return]
+    return _shuffle("up", value, delta, width, mask)
 
 
 @builtin
@@ -65,7 +65,7 @@ def shfl_down_sync(
     value: _Shuffled, delta: Integer, width: Integer = 32, mask: Integer = FULL_MASK
 ) -> _Shuffled:
     """The `value` of the lane `delta` above, or this lane's own if that is outside its group."""
-    return _shuffle("down", value, delta, width, mask)  # type: ignore[no-any-return]
+    return _shuffle("down", value, delta, width, mask)
 
 
 @builtin
@@ -73,31 +73,31 @@ def shfl_xor_sync(
     value: _Shuffled, lane_mask: Integer, width: Integer = 32, mask: Integer = FULL_MASK
 ) -> _Shuffled:
     """The `value` of lane `lane_index() ^ lane_mask`, or this lane's own if that is in a later group."""
-    return _shuffle("bfly", value, lane_mask, width, mask)  # type: ignore[no-any-return]
+    return _shuffle("bfly", value, lane_mask, width, mask)
 
 
 @builtin
 def vote_all_sync(predicate: Real, mask: Integer = FULL_MASK) -> Scalar:
     """Whether `predicate` is true in every lane."""
-    return emit(rows.VOTE, predicate, mask, mode="all")  # type: ignore[no-any-return]
+    return Scalar(emit(rows.VOTE, predicate, mask, mode="all"))
 
 
 @builtin
 def vote_any_sync(predicate: Real, mask: Integer = FULL_MASK) -> Scalar:
     """Whether `predicate` is true in some lane."""
-    return emit(rows.VOTE, predicate, mask, mode="any")  # type: ignore[no-any-return]
+    return Scalar(emit(rows.VOTE, predicate, mask, mode="any"))
 
 
 @builtin
 def vote_uniform_sync(predicate: Real, mask: Integer = FULL_MASK) -> Scalar:
     """Whether `predicate` is the same in every lane."""
-    return emit(rows.VOTE, predicate, mask, mode="uni")  # type: ignore[no-any-return]
+    return Scalar(emit(rows.VOTE, predicate, mask, mode="uni"))
 
 
 @builtin
 def vote_ballot_sync(predicate: Real, mask: Integer = FULL_MASK) -> Scalar:
     """A uint32 with a bit set for each lane where `predicate` is true."""
-    return emit(rows.BALLOT, predicate, mask)  # type: ignore[no-any-return]
+    return Scalar(emit(rows.BALLOT, predicate, mask))
 
 
 @builtin
@@ -105,7 +105,7 @@ def match_any_sync(value: Real, mask: Integer = FULL_MASK) -> Scalar:
     """A uint32 with a bit set for each lane whose `value` has the same bits as this lane's."""
     words = to_words([typed(expect_number(value, "value"))])
     bits = 32 * len(words)
-    return emit(rows.MATCH_ANY, build.pack(words, dtypes.SIGNED_OF_WIDTH[bits]), mask, bits=bits)  # type: ignore[no-any-return]
+    return Scalar(emit(rows.MATCH_ANY, build.pack(words, dtypes.SIGNED_OF_WIDTH[bits]), mask, bits=bits))
 
 
 @builtin
@@ -126,7 +126,7 @@ def redux_sync(
 @builtin
 def elect_sync(membermask: Integer = FULL_MASK) -> Scalar:
     """True in exactly one of the lanes, always the same one for a given mask."""
-    return emit(rows.ELECT, membermask)[1]  # type: ignore[no-any-return]
+    return Scalar(emit(rows.ELECT, membermask)[1])
 
 
 @builtin

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from typing import NamedTuple
 
@@ -31,7 +30,9 @@ def _element(op: Operation) -> DType:
 
 def _size(op: Operation) -> Expression:
     dtype = _element(op)
-    count = functools.reduce(functools.partial(apply, "mul"), op.attributes["shape"], dtype.itemsize)
+    count: Expression = dtype.itemsize
+    for extent in op.attributes["shape"]:
+        count = apply("mul", count, extent)
     return apply("div", apply("add", count, 1), 2) if dtype.bitwidth == 4 else count
 
 
@@ -58,7 +59,7 @@ def place_shared_arrays(function: Function, gpu: TargetInfo) -> SharedLayout:
         raise InvalidValueError(
             f"the shared arrays need {static_bytes:,} bytes, but a block on {gpu} can have "
             f"{gpu.max_shared_memory_per_block:,}",
-            location=max(static, key=lambda op: _size(op)).location,  # type: ignore[arg-type, return-value]
+            location=max(static, key=_size).location,
         )
     reserved = _aligned(static_bytes, DYNAMIC_SHARED_ALIGNMENT) if dynamic else static_bytes
     assert isinstance(reserved, int)

@@ -13,7 +13,7 @@ from cudalang.ir.nodes import Value
 from cudalang.isa.gates import BLACKWELL_FAMILIES, SM80, SM89, SM90
 from cudalang.isa.rows import conversion as rows
 from cudalang.ops.arguments import Operand, expect_predicate
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit, emit_value
 
 HALVES = {float16: "f16", bfloat16: "bf16"}
 _FP8 = {dtypes.float8_e4m3fn: "e4m3", dtypes.float8_e5m2: "e5m2"}
@@ -183,10 +183,10 @@ def _to_float(value: Value, dtype: DType, rounding: str, saturate: bool) -> Valu
         if rounding == "rn" and not ctx.supports(SM80 if dtype is bfloat16 else SM90):
             return _round_bits_to_nearest(value, dtype)
     if dtype is dtypes.tfloat32:
-        return emit(rows.FLOAT_TO_TF32, value, rounding=rounding)  # type: ignore[no-any-return]
-    return emit(
+        return emit_value(rows.FLOAT_TO_TF32, value, rounding=rounding)
+    return emit_value(
         rows.ROUND_TO_FLOAT, value, to=ptx_type(dtype), source=ptx_type(value.dtype), rounding=rounding
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _round_bits_to_nearest(value: Value, dtype: DType) -> Value:

@@ -17,7 +17,7 @@ from cudalang.isa.instruction import Instruction
 from cudalang.isa.rows import arithmetic as rows
 from cudalang.isa.rows.conversion import ROUND_TO_INTEGRAL
 from cudalang.ops.arguments import wrong_value
-from cudalang.ops.emit import emit
+from cudalang.ops.emit import emit, emit_value
 from cudalang.ops.numeric.conversion import HALVES, convert, ptx_type
 
 # One element, or two neighbours of a vector, which packed instructions handle at once.
@@ -149,7 +149,7 @@ def negate(x: Value) -> Value:
 
 def absolute(x: Value) -> Value:
     if x.dtype not in HALVES and x.constant is None:
-        return emit(rows.ABSOLUTE, x, width=width_letter(x.dtype))  # type: ignore[no-any-return]
+        return emit_value(rows.ABSOLUTE, x, width=width_letter(x.dtype))
     bits, sign = _bits(x)
     return build.bitcast(build.binary("and", bits, sign - 1), x.dtype)
 

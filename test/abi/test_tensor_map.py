@@ -1,0 +1,106 @@
+"""The rules of tensor maps, which are checked before the driver sees one."""
+
+import random
+
+import numpy as np
+import pytest
+from tma_support import numbered
+
+import cudalang as cl
+from cudalang.abi.arguments import ArrayArgument
+from cudalang.abi.tensor_map import PixelBox, TensorMap, TileLayout
+from cudalang.runtime import gpu, tensor_map_encoding
+from cudalang.sim.copies import descriptor
+
+MATRIX, BYTES, IMAGES = numbered((16, 64)), numbered((4, 96), np.uint8), numbered((2, 4, 6, 32))
+FP4 = {"dtype": cl.float4_e2m1fn}
+
+
+@pytest.mark.parametrize(
+    ("message", "array", "tile", "options"),
+    [
+        ("1 to 5 axes, not 6", numbered((1, 1, 1, 1, 1, 4)), (4, 1, 1, 1, 1, 1), {}),
+        ("1 entries, but the array has 2", MATRIX, 4, {}),
+        ("1 to 256, not 257", MATRIX, (4, 257), {}),
+        ("1 to 256, not 0", MATRIX, (4, 0), {}),
+        ("24 bytes, but TMA needs a multiple of 16", MATRIX, (6, 4), {}),
+        ("128 bytes, but SWIZZLE_64B allows 64", MATRIX, (32, 4), {"swizzle": "SWIZZLE_64B"}),
+        ("262,144 bytes", MATRIX, (256, 256), {}),
+        ('must have stride 1(.|\n)*order="F"', MATRIX, (4, 4), {"order": "C"}),
+        ("permutation", MATRIX, (4, 4), {"order": (1, 1)}),
+        ("starts 4 past one", MATRIX[:, 1:], (4, 4), {}),
+        ("non-negative", MATRIX[::-1], (4, 4), {}),
+        ("1 to 2\\^32 elements", MATRIX[:0], (4, 4), {}),
+        ("is 8 bytes", BYTES, (16, 4), FP4),
+        ("rows of 128", BYTES, (64, 4), FP4 | {"padded": True}),
+        ("multiple of 128 elements on axis 0, not 192", BYTES, (128, 4), FP4 | {"padded": True}),
+        ("multiple of 32 bytes", BYTES[:, 16:80], (128, 4), FP4 | {"padded": True}),
+        ("not SWIZZLE_64B", BYTES, (128, 4), FP4 | {"padded": True, "swizzle": "SWIZZLE_64B"}),
+    ],
+)
+def test_tiled_rules(message, array, tile, options):
+    with pytest.raises(cl.InvalidValueError, match=message):
+        cl.tensor_map_tiled(array, tile, **{"order": "F"} | options)
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("but has only 2", {"array": MATRIX}),
+        ("pixels_per_column must be 1 to 1024", {"pixels_per_column": 1025}),
+        ("multiple of 16", {"channels_per_pixel": 3}),
+        ("4 axes allow -128 to 127", {"lower_corner": -129}),
+        ("3 entries, but the array has 2 spatial axes", {"upper_corner": (0, 0, 0)}),
+        ("leave no pixel", {"lower_corner": (0, 2), "upper_corner": (0, -2)}),
+        ("traversal_strides must be 1 to 8", {"traversal_strides": 9}),
+        ("not SWIZZLE_NONE", {"mode": "IM2COL_W"}),
+        ("only on W", {"mode": "IM2COL_W", "lower_corner": -1}),
+        ("not TILE", {"mode": "TILE"}),
+    ],
+)
+def test_im2col_rules(message, options):
+    valid = {"array": IMAGES, "channels_per_pixel": 8, "pixels_per_column": 16, "order": "F"}
+    with pytest.raises(cl.InvalidValueError, match=message):
+        cl.tensor_map_im2col(**valid | options)
+
+
+def random_maps(count):
+    """Valid maps near the limits. None is ever copied through, so they need no memory."""
+    choose, found = random.Random(0).choice, []
+    while len(found) < count:
+        rank, dtype = choose(range(1, 6)), choose([cl.int8, cl.bool_, cl.bfloat16, cl.tfloat32, cl.float64])
+
+        def some(length, *choices):
+            return tuple(choose(choices) for _ in range(length))
+
+        try:
+            tile, box = (choose([2, 8, 16, 32, 128, 256]), *some(rank - 1, 1, 1, 2, 7, 113, 227, 256)), None
+            if rank > 2 and choose([False, True]):
+                corners = [some(rank - 2, 0, -1, 15, -16, 127, -128, -32768) for _ in range(2)]
+                tile, box = (tile[0], choose([1, 9, 908, 1024])), PixelBox(*corners, some(rank - 2, 1, 2, 8))
+            layout = TileLayout(dtype, tile, cl.SwizzleMode(choose(range(4))), pixel_box=box)
+            shape, strides = some(rank, 1, 3, 500, 2**31 - 1, 2**32), some(rank - 1, 0, 16, 4096, 2**37 - 16)
+            found.append(TensorMap(layout, ArrayArgument(2**40 + 16, dtype, shape, (1, *strides), 0)))
+        except cl.InvalidValueError:
+            continue
+    return found
+
+
+def test_the_simulators_encoding_loses_nothing():
+    for tensor_map in random_maps(300):
+        encoded = descriptor.encode_tensor_map(tensor_map)
+        assert len(encoded) == 128
+        assert descriptor.decode_tensor_map(encoded) == (
+            tensor_map.layout,
+            tensor_map.array.address,
+            tensor_map.shape,
+            tensor_map.byte_strides,
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("sm_90")
+def test_the_driver_accepts_every_valid_map():
+    with gpu.current_context(0):
+        for tensor_map in random_maps(3000):
+            assert any(tensor_map_encoding.encode_tensor_map(tensor_map)), tensor_map

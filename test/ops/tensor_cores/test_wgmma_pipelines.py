@@ -195,6 +195,7 @@ def assert_asynchronous(result, tmp_path, group_sizes):
     for first, last in itertools.pairwise([0, *closing]):
         between = "\n".join(code[multiplies[first] : multiplies[last - 1]])
         assert not re.search(r"WARPGROUP|\bMOV R\d+, R\d|IMAD\.MOV\S* R\d+, RZ, RZ, R\d|IADD3\.X", between)
+    return "\n".join(code)
 
 
 VARIANTS = pytest.mark.parametrize(("split", "from_zeros"), [(1, False), (2, True)])
@@ -207,7 +208,9 @@ def test_gemm_stays_asynchronous(split, from_zeros, tmp_path):
 
 
 def test_attention_stays_asynchronous(tmp_path):
-    assert_asynchronous(compile_for("sm_90a", attention, *attention_operands()), tmp_path, [8] * 4)
+    code = assert_asynchronous(compile_for("sm_90a", attention, *attention_operands()), tmp_path, [8] * 4)
+    beside_the_second_product = code.split("gsb0, 0x1")[1].split("gsb0, 0x0")[0]
+    assert beside_the_second_product.count("MUFU.EX2") >= 64
 
 
 @VARIANTS

@@ -64,6 +64,11 @@ WAIT = Instruction(
     SYNCHRONIZES,
     pending=range(MAX_PENDING_GROUPS + 1),
 )
+# libNVVM would copy one register of zero into all accumulators, and ptxas then waits for the first of
+# them before it starts the next.
+ZERO = Instruction("wgmma.zero", "mov.b32 $=zero:<type>, 0;", ANYWHERE, Effects.ORDERED, type=("f32", "b32"))
+# Signals no event, but ptxas moves no instruction across it.
+SCHEDULING_BARRIER = Instruction("pm.event.mask", "pmevent.mask 0;", ANYWHERE, Effects.MEMORY)
 
 # No instruction, only a point in program order at which libNVVM must consider registers written
 # ("define"), read ("use") or both ("tie"). It knows nothing else of their asynchronous use.

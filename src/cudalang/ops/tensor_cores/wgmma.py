@@ -16,6 +16,7 @@ from cudalang.ir.context import current
 from cudalang.ir.nodes import Value
 from cudalang.ir.protocol import RuntimeValue
 from cudalang.isa.rows import wgmma as rows
+from cudalang.isa.rows.matrix import register_type
 from cudalang.ops.arguments import (
     as_operand,
     expect_constant_int,
@@ -87,6 +88,14 @@ def _expect_accumulator(value: object, name: str) -> WgmmaAccumulator:
     return value
 
 
+def _register_type(dtype: DType) -> str:
+    return register_type(fragments.PTX_TYPES[dtype])
+
+
+def _is_zero(register: Value) -> bool:
+    return register.constant is not None and dtypes.to_bits(register.constant, register.dtype) == 0
+
+
 def _one_or_all(results: Sequence[object]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -102,12 +111,16 @@ def wgmma_accumulator(initial: Vector | int, dtype: DType | None = None) -> Wgmm
         values = Vector(initial, dtype=dtype)
         fragments.expect_one_of(values.dtype, _ACCUMULATOR_TYPES, "initial")
         expect_in_range(len(values), "the Vector's length", 4, _MAX_N // 2, multiple=4)
-        return WgmmaAccumulator(fragments.to_registers(values), values.dtype)
+        registers = [
+            emit(rows.ZERO, type=_register_type(values.dtype)) if _is_zero(register) else register
+            for register in fragments.to_registers(values)
+        ]
+        return WgmmaAccumulator(registers, values.dtype)
     n = expect_constant_int(initial, "initial")
     expect_in_range(n, "n", 8, _MAX_N, multiple=8)
     dtype = dtypes.float32 if dtype is None else dtype
-    type = "f32" if fragments.expect_one_of(dtype, _ACCUMULATOR_TYPES, "dtype") == "f32" else "b32"
-    registers = emit(rows.PIN, action="define", type=type, count=n * dtype.bitwidth // 64)
+    fragments.expect_one_of(dtype, _ACCUMULATOR_TYPES, "dtype")
+    registers = emit(rows.PIN, action="define", type=_register_type(dtype), count=n * dtype.bitwidth // 64)
     _mark(Step("undefined"))
     return WgmmaAccumulator(registers, dtype)
 

@@ -11,12 +11,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalang.errors import Location, TypeCheckingError
+from cudalang.ir.context import current
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
 from cudalang.passes.dataflow import FOR_BOUNDS, carried_arguments
 
 STEP = "wgmma"  # the attribute that holds an operation's Step
 _UNCOMMITTED = -1
 _IDLE = math.inf
+_SERIALISED = (
+    "ptxas will make every wgmma of this kernel synchronous: it cannot follow an accumulator from an earlier "
+    "iteration to a wait that leaves groups pending. Wait for 0, or release it in its own iteration"
+)
 
 
 class Step(NamedTuple):
@@ -36,6 +41,7 @@ class _Status(NamedTuple):
     fenced: bool = False
     defined: bool = True  # on some path, since which are taken may depend on `accumulate`
     taken_at: Location | None = None  # where a newer accumulator replaced it
+    lapped: bool = False  # issued in an earlier iteration, and no wait for 0 has followed
 
     def merged(self, other: _Status) -> _Status:
         newest = other if other.newer_groups < self.newer_groups else self
@@ -43,6 +49,7 @@ class _Status(NamedTuple):
             fenced=self.fenced and other.fenced,
             defined=self.defined or other.defined,
             taken_at=self.taken_at or other.taken_at,
+            lapped=self.lapped or other.lapped,
         )
 
 
@@ -56,12 +63,16 @@ def _merge(first: _State | None, second: _State | None) -> _State | None:
     return {value: first.get(value, _PLAIN).merged(second.get(value, _PLAIN)) for value in first | second}
 
 
-def _passing(state: _State, sources: Sequence[Value], destinations: Sequence[Value]) -> _State:
+def _passing(
+    state: _State, sources: Sequence[Value], destinations: Sequence[Value], laps: bool = False
+) -> _State:
     """The state after a jump that gives `destinations` their values."""
     passed = dict(state)
     for source, destination in zip(sources, destinations, strict=True):
         if source in state or destination in state:
-            passed[destination] = state.get(source, _PLAIN)
+            status = state.get(source, _PLAIN)
+            in_flight = status.newer_groups != _IDLE
+            passed[destination] = status._replace(lapped=True) if laps and in_flight else status
     return passed
 
 
@@ -81,6 +92,7 @@ class _Analysis:
         self.a_registers: set[Value] = set()
         self.freed: dict[Operation, dict[Value, None]] = defaultdict(dict)
         self.reads_undefined: dict[Operation, bool] = {}
+        self.serialised: dict[Operation, bool] = {}
 
     def run(self, region: Region, entry: _State) -> None:
         state: _State | None = dict(entry)
@@ -101,7 +113,7 @@ class _Analysis:
                 repeats = op.opcode == "continue"
                 arrivals = self.repeats if repeats else self.exits
                 receivers = carried_arguments(target) if repeats else target.results
-                arrivals[target] = _merge(arrivals[target], _passing(state, op.operands, receivers))
+                arrivals[target] = _merge(arrivals[target], _passing(state, op.operands, receivers, repeats))
 
     def _loop(self, op: Operation, state: _State) -> None:
         carried = carried_arguments(op)
@@ -169,6 +181,8 @@ class _Analysis:
 
     def wait(self, op: Operation, step: Step, state: _State) -> None:
         for register, status in state.items():
+            if status.lapped and step.pending == 0:
+                status = state[register] = status._replace(lapped=False)
             if step.pending <= status.newer_groups < _IDLE:
                 state[register] = status._replace(newer_groups=_IDLE)
                 if register in self.a_registers:
@@ -176,6 +190,7 @@ class _Analysis:
 
     def release(self, op: Operation, step: Step, state: _State) -> None:
         status = self._take(op, step, state)
+        self.serialised[op] = status.lapped
         if status.newer_groups == _UNCOMMITTED:
             raise TypeCheckingError(
                 f"the wgmma at {_line(status.issued_at)} may not be committed here, so no wait covers it",
@@ -202,4 +217,9 @@ def check_order(function: Function) -> dict[Operation, dict[Value, None]]:
                 "Pass accumulate=False the first time, or start from a Vector.",
                 op.location,
             )
+    current().warnings.extend(
+        (_SERIALISED, op.location or function.location)
+        for op, lapped in analysis.serialised.items()
+        if lapped
+    )
     return analysis.freed

@@ -10,12 +10,13 @@ from cudalang import dtypes
 from cudalang.ir import build
 from cudalang.ir.context import current
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
-from cudalang.isa.rows.wgmma import PIN
+from cudalang.isa.rows.wgmma import PIN, SCHEDULING_BARRIER
 from cudalang.ops.emit import emit
 from cudalang.ops.tensor_cores.wgmma_order import STEP, check_order
 from cudalang.passes.dataflow import incoming_values
 
 _OFFSET_LIMIT = 1 << 31
+_WORTH_OVERLAPPING = 16  # floating-point operations just before a wait
 _WORD_POINTER = dtypes.pointer_to(dtypes.int32)
 
 
@@ -47,9 +48,14 @@ def finish_wgmma(function: Function) -> None:
 
     function.body.operations[:0] = _built(function.body.operations[0], declare_variables)
     for region in list(_regions(function.body)):
-        operations = []
+        operations: list[Operation] = []
+        overlapped = 0
         for op in region.operations:
             step = op.attributes.pop(STEP, None)
+            if step is not None and step.kind == "wait" and overlapped >= _WORTH_OVERLAPPING:
+                # ptxas would hoist the wait above the arithmetic that is meant to run beside the wgmma.
+                operations += _built(op, emit, SCHEDULING_BARRIER)
+            overlapped = 0 if step else overlapped + any(result.dtype.is_float for result in op.results)
             if step is not None and step.kind == "multiply":
                 _keep_loops_rolled(region)
                 operations += _built(op, _split_descriptors, op, incoming)

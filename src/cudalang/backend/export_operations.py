@@ -10,6 +10,7 @@ from cudalang.backend import conventions, llvm_text
 from cudalang.backend.llvm_text import Metadata, quoted
 from cudalang.backend.mlir_provider import ir
 from cudalang.errors import InternalError
+from cudalang.isa import libdevice
 from cudalang.isa.instruction import FORMS, Effects, Form
 
 Typed = tuple[str, str]  # a value's type and name
@@ -202,7 +203,11 @@ def _store(w: FunctionWriter, op: Any, name: str, value: Typed, pointer: Typed) 
 
 @_writes("call")
 def _call(w: FunctionWriter, op: Any, name: str, *operands: Typed) -> None:
-    w.call_function(op, ir.FlatSymbolRefAttr(op.attributes["callee"]).value, operands)
+    symbol, typed = ir.FlatSymbolRefAttr(op.attributes["callee"]).value, list(operands)
+    # With a pointer to bytes for one to floats, the older reader would call through a function pointer.
+    for at, element in libdevice.pointee_types(symbol).items():
+        typed[at] = f"{element}*", w.temporary(f"bitcast i8* {operands[at][1]} to {element}*")
+    w.call_function(op, symbol, typed)
 
 
 @_writes("call_intrinsic")

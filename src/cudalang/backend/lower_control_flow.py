@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudalang.backend import conventions
-from cudalang.backend.lower_operations import LOWERINGS, integer_predicate
+from cudalang.backend.loop_counters import counter_for
+from cudalang.backend.lower_operations import LOWERINGS
 from cudalang.backend.mlir_builder import FunctionBuilder
+from cudalang.backend.mlir_provider import ir
 from cudalang.ir.nodes import Operation, Region, Value
 
 
@@ -29,7 +31,7 @@ class ControlFlow:
         b = self.b
         if block is not None:
             b.move_to(block)
-            b.values.update(zip(region.arguments, block.arguments, strict=True))
+            b.values.update(zip(region.arguments, block.arguments, strict=False))  # a counter may add more
         for op in region.operations:
             b.location = b.module.location(op.location)
             operands = [b.value(operand) for operand in op.operands]
@@ -86,50 +88,13 @@ class ControlFlow:
 
     def _for(self, op: Operation, operands: list[Any]) -> None:
         b, (start, stop, step, *initial) = self.b, operands
-        counter = _Counter(b, op.operands[1], op.operands[2], stop, step)
+        counter = counter_for(b, op.operands[:3], start, stop, step)
         body, after = self._new_block(op.regions[0].arguments), self._block_for(self._exits, op, op.results)
-        b.branch_if(counter.before_stop(start), (body, [start, *initial]), (after, initial))
+        extra = [body.add_argument(value.type, ir.Location.current) for value in counter.state]
+        b.branch_if(counter.before_stop(start), (body, [start, *initial, *counter.state]), (after, initial))
         self.lower(op.regions[0], body)
         if (carried := self._enter_latch(op)) is not None:
-            following, more = counter.advance(body.arguments[0])
-            b.branch_if(more, (body, [following, *carried]), (after, carried), **self._unroll_attributes(op))
-
-
-class _Counter:
-    """The index of a `for`, which must stop where Python's does even if one more step would wrap."""
-
-    def __init__(
-        self, b: FunctionBuilder, stop_facts: Value, step_facts: Value, stop: Any, step: Any
-    ) -> None:
-        self._b, self._step, self._flip = b, step, None
-        dtype = self._dtype = stop_facts.dtype
-        descending = step_facts.high <= 0
-        if step_facts.low < 0 < step_facts.high:
-            # Inverting every bit reverses the order, which turns a descending loop into an ascending one.
-            self._flip = b.arithmetic("llvm.ashr", step, b.constant(dtype.bitwidth - 1, dtype))
-            stop, step = self._flipped(stop), b.arithmetic("llvm.sub", self._flipped(step), self._flip)
-        self._stop, self._before = stop, integer_predicate("gt" if descending else "lt", dtype)
-        lowest, highest = stop_facts.low + 1 + step_facts.low, stop_facts.high - 1 + step_facts.high
-        self._last_with_successor = None
-        if self._flip is not None or (lowest < dtype.min if descending else highest > dtype.max):
-            # stop - step, saturated
-            nearest = b.arithmetic(
-                "llvm.add", b.constant(dtype.max if descending else dtype.min, dtype), step
+            more, index, *state = counter.advance(body.arguments[0], *extra)
+            b.branch_if(
+                more, (body, [index, *carried, *state]), (after, carried), **self._unroll_attributes(op)
             )
-            clamped = b.select(b.compare(self._before, stop, nearest), nearest, stop)
-            self._last_with_successor = b.arithmetic("llvm.sub", clamped, step)
-
-    def _flipped(self, value: Any) -> Any:
-        return value if self._flip is None else self._b.arithmetic("llvm.xor", value, self._flip)
-
-    def before_stop(self, index: Any) -> Any:
-        return self._b.compare(self._before, self._flipped(index), self._stop)
-
-    def advance(self, index: Any) -> tuple[Any, Any]:
-        """The next index, and whether there is one."""
-        following = self._b.arithmetic(
-            "llvm.add", index, self._step, "nsw" if self._dtype.is_signed_integer else "nuw"
-        )
-        if self._last_with_successor is None:
-            return following, self.before_stop(following)
-        return following, self._b.compare(self._before, self._flipped(index), self._last_with_successor)

@@ -137,7 +137,12 @@ class Evaluator:
                 scope.final[name] = binding
 
     def branch(
-        self, condition: bool | Value, then: Callable[[], object], otherwise: Callable[[], object]
+        self,
+        condition: bool | Value,
+        then: Callable[[], object],
+        otherwise: Callable[[], object],
+        *,
+        promote_bools: bool = False,
     ) -> Any:
         """Evaluate the arm that a compile-time condition picks, or both and merge their results."""
         if isinstance(condition, bool):
@@ -147,6 +152,8 @@ class Evaluator:
         for self.ctx.region, arm in zip(op.regions, (then, otherwise), strict=True):
             self.state = dict(entry)
             self.run_path(arm, join, "yield")
+        if promote_bools:
+            join.promote_bool_results()
         return self.resolve(join)
 
     def block(self, opcode: str, body: Callable[[Join], object], exit: str, **attributes: object) -> Any:

@@ -176,7 +176,7 @@ def _bool_op(ev: Evaluator, node: ast.BoolOp, first: int = 0) -> object:
     test, stop_on = operators.truth(ev, value), isinstance(node.op, ast.Or)
     is_bool = isinstance(test, Value) and structure.hir_value(value) is test
     arms = (lambda: stop_on if is_bool else value), (lambda: _bool_op(ev, node, first + 1))
-    return ev.branch(test, *(arms if stop_on else arms[::-1]))
+    return ev.branch(test, *(arms if stop_on else arms[::-1]), promote_bools=True)
 
 
 @handles(ast.Compare)

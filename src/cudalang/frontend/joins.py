@@ -17,7 +17,7 @@ from cudalang.frontend.structure import (
     identical,
     is_number,
 )
-from cudalang.ir import facts, literals
+from cudalang.ir import build, facts, literals
 from cudalang.ir.context import IRContext
 from cudalang.ir.nodes import Operation, Region, Value
 
@@ -31,7 +31,7 @@ class PathEnded(BaseException):
 class Edge(NamedTuple):
     region: Region
     state: State
-    result: object
+    result: Any
     opcode: str
     location: Location | None
     operands: list[Value]
@@ -85,6 +85,18 @@ class Join(Target):
         result = self._merge_bindings("the result", results).value
         self._close(self.op)
         return state, result
+
+    def promote_bool_results(self) -> None:
+        """If one path gives a bool and another a different number, treat the bool as 0 or 1."""
+        if not all(is_number(edge.result) for edge in self.edges):
+            return
+        values = [hir_value(edge.result) or literals.materialize(edge.result) for edge in self.edges]
+        dtype = next((value.dtype for value in values if not value.dtype.is_bool), None)
+        for at, (edge, value) in enumerate(zip(self.edges, values, strict=True)):
+            if dtype is not None and dtype.is_arithmetic and value.dtype.is_bool:
+                self.ctx.region = edge.region
+                number = build.select(value, build.constant(1, dtype), 0)
+                self.edges[at] = edge._replace(result=self.wrap(number))
 
     def _merge_variable(self, variable: Variable) -> Binding:
         bindings = [edge.state[variable] for edge in self.edges if variable in edge.state]

@@ -75,7 +75,7 @@ class Call(NamedTuple):
             if not self.needs_staging:
                 self.loaded(destination.device).launch(launch, destination.handle)
                 return
-            _warn_about_copies()
+            warn_about_copies()
             with self._staged(launch, destination.device, destination.handle) as on_device:
                 self.loaded(destination.device).launch(on_device, destination.handle)
 
@@ -144,6 +144,6 @@ def _problem_with(array: ArrayArgument, written: bool, device: int | None) -> tu
 
 
 @functools.cache
-def _warn_about_copies() -> None:
+def warn_about_copies() -> None:
     message = "NumPy arguments are copied to the GPU and back at every launch; pass GPU arrays to avoid it"
     warnings.warn(message, CudaLangWarning, stacklevel=4)

@@ -10,6 +10,7 @@ from cudalang.errors import CompilerExecutionError
 from cudalang.ir.nodes import Function
 
 _COMPLAINT = re.compile(r"line (\d+); (?:error|fatal) *: *(.*)")
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _STATEMENT = re.compile(r"// begin inline asm\n(.*?)// end inline asm", re.DOTALL)
 
 
@@ -44,13 +45,19 @@ def _blame(
         for found in _STATEMENT.finditer(ptx)
         if found.start() <= position and _last_line(found[1]) in locations
     ]
-    if not earlier:
-        return None
-    if position < earlier[-1].end():
+    codes = [(_COMMENT.sub("", found[1]).strip(), locations[_last_line(found[1])]) for found in earlier]
+    # A text that stops short is noticed only further on, perhaps inside another.
+    for code, location in codes if "Parsing error" in problem else ():
+        if code and code[-1] not in ";:{}":
+            return CompilerExecutionError(
+                "the inline PTX is incomplete: it lacks its last semicolon", hint, location
+            )
+    if earlier and position < earlier[-1].end():
         message = f"the inline PTX `{lines[line - 1].strip()}` is not valid: {problem}"
-    elif "Parsing error" in problem:  # a text that stops short is noticed only after it
-        message = "the inline PTX is incomplete: a semicolon or a brace is missing"
-        earlier = [found for found in earlier if found[1].count("{") != found[1].count("}")] or earlier
-    else:
-        return None
-    return CompilerExecutionError(message, hint, locations[_last_line(earlier[-1][1])])
+        return CompilerExecutionError(message, hint, codes[-1][1])
+    for code, location in codes if "Parsing error" in problem else ():
+        if code.count("{") != code.count("}"):
+            return CompilerExecutionError(
+                "the inline PTX is incomplete: its braces do not match", hint, location
+            )
+    return None

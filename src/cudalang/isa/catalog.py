@@ -7,28 +7,30 @@ import importlib
 import itertools
 import pkgutil
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from cudalang.errors import InvalidValueError
 from cudalang.isa import rows
 from cudalang.isa.instruction import Choice, Form, Instruction
 
-_MOST_NAMED_CHOICES = 8
+Chosen = dict[str, Choice]
+
+_MANY_CHOICES = 8
 
 
 class Intrinsic(NamedTuple):
     row: Instruction
-    chosen: dict[str, Choice]
+    chosen: Chosen
 
 
 @functools.cache
 def rows_by_module() -> dict[str, list[Instruction]]:
-    """Every row, under the name of the module of `rows` that defines it."""
+    """Every row that emits an instruction, under the name of the module of `rows` that defines it."""
     found: dict[Instruction, str] = {}
     for module in pkgutil.iter_modules(rows.__path__):
         for value in vars(importlib.import_module(f"{rows.__name__}.{module.name}")).values():
-            if isinstance(value, Instruction):
+            if isinstance(value, Instruction) and not value.ptx.startswith("//"):
                 found.setdefault(value, module.name)
     return {name: [row for row in found if found[row] == name] for name in dict.fromkeys(found.values())}
 
@@ -41,35 +43,44 @@ def python_name(form: Form) -> str:
     return form.intrinsic.removeprefix("llvm.nvvm.").replace(".", "_")
 
 
+def _is_range(choices: Collection[Choice]) -> bool:
+    return len(choices) >= _MANY_CHOICES and all(type(choice) is int for choice in choices)
+
+
 def immediates(row: Instruction) -> list[str]:
-    """The modifiers that are numbers from a range."""
-    return [
-        name
-        for name, choices in row.modifiers.items()
-        if len(choices) > _MOST_NAMED_CHOICES
-        and all(type(choice) is int for choice in choices)
-        and name not in row.naming_modifiers()
-    ]
+    """The modifiers that LLVM takes as constant operands: numbers from a range, absent from the name."""
+    naming = row.naming_modifiers()
+    return [name for name, choices in row.modifiers.items() if _is_range(choices) and name not in naming]
 
 
-def _naming_modifiers(row: Instruction) -> list[str]:
-    """A name with a derived field may depend on any modifier."""
-    if set(re.findall(r"<\.?(\w+)", row.name)) <= row.modifiers.keys():
-        return row.naming_modifiers()
-    return [name for name in row.modifiers if name not in immediates(row)]
+def _combinations(row: Instruction, choices: Mapping[str, Iterable[Choice]]) -> Iterator[tuple[Chosen, Form]]:
+    for combination in itertools.product(*choices.values()):
+        chosen = dict(zip(choices, combination, strict=True))
+        try:
+            yield chosen, row.form(**chosen)
+        except InvalidValueError:
+            continue
+
+
+def forms_with_choices(row: Instruction) -> Iterator[tuple[Chosen, Form]]:
+    """Every form, except that a range of numbers is represented by its ends."""
+    listed = {name: list(choices) for name, choices in row.modifiers.items()}
+    return _combinations(
+        row, {name: [each[0], each[-1]] if _is_range(each) else each for name, each in listed.items()}
+    )
 
 
 @functools.cache
 def intrinsics_of(row: Instruction) -> dict[str, Intrinsic]:
     """Each name of the row, with the first choices that give it."""
-    naming, found = _naming_modifiers(row), dict[str, Intrinsic]()
-    for choices in itertools.product(*(row.modifiers[name] for name in naming)):
-        chosen = dict(zip(naming, choices, strict=True))
-        try:
-            name = python_name(row.form(**chosen))
-        except InvalidValueError:
-            continue
-        found.setdefault(name, Intrinsic(row, chosen))
+    naming = row.naming_modifiers()
+    if not set(re.findall(r"<\.?(\w+)", row.name)) <= row.modifiers.keys():
+        # A derived field may depend on any modifier but a flag, which a name can show by itself.
+        others = [name for name, choices in row.modifiers.items() if False not in choices]
+        naming += [name for name in others if name not in naming + immediates(row)]
+    found: dict[str, Intrinsic] = {}
+    for chosen, form in _combinations(row, {name: row.modifiers[name] for name in naming}):
+        found.setdefault(python_name(form), Intrinsic(row, chosen))
     return found
 
 

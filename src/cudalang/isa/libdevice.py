@@ -28,9 +28,9 @@ _TYPES: dict[str, DType] = {
 
 # Each key is "parameters>result". These exist for float64, and with an "f" after the name for float32.
 _OF_BOTH_WIDTHS = {
-    "x>x": "acos acosh asin asinh atan atanh cbrt ceil cos cosh cospi cyl_bessel_i0 cyl_bessel_i1 erf erfc erfcinv "
-    "erfcx erfinv exp exp10 exp2 expm1 fabs floor j0 j1 lgamma log log10 log1p log2 logb nearbyint normcdf "
-    "normcdfinv rcbrt rint round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc y0 y1",
+    "x>x": "acos acosh asin asinh atan atanh cbrt ceil cos cosh cospi cyl_bessel_i0 cyl_bessel_i1 erf "
+    "erfc erfcinv erfcx erfinv exp exp10 exp2 expm1 fabs floor j0 j1 lgamma log log10 log1p log2 logb "
+    "nearbyint normcdf normcdfinv rcbrt rint round rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc y0 y1",
     "xx>x": "atan2 copysign fdim fmax fmin fmod hypot nextafter pow remainder rhypot",
     "xxx>x": "fma norm3d rnorm3d",
     "xxxx>x": "norm4d rnorm4d",
@@ -116,3 +116,10 @@ def signatures() -> dict[str, Signature]:
         for name in names.split()
         for rounding in ("rn", "rz", "rd", "ru")
     }
+
+
+def pointee_types(symbol: str) -> dict[int, str]:
+    """LLVM's name for what each typed pointer parameter points to, by its position."""
+    names = {_TYPES["F"]: "float", _TYPES["D"]: "double", _TYPES["I"]: "i32"}
+    parameters, _ = signatures().get(symbol.removeprefix(PREFIX), ((), None))
+    return {position: names[dtype] for position, dtype in enumerate(parameters) if dtype in names}

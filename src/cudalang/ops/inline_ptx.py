@@ -153,7 +153,8 @@ def inline_ptx(text: str, /, *pairs: tuple[str, Any]) -> tuple[Any, ...]:
             raise _no_such_operand(int(match[1]), len(spellings))
         return spellings[int(match[1])]
 
-    constraints = [f"={_LETTERS[output.register]}" for output in outputs] + [kind for _, kind in inputs]
+    # "&" keeps an output out of the inputs' registers, so the text may write it before it reads them.
+    constraints = [f"=&{_LETTERS[output.register]}" for output in outputs] + [kind for _, kind in inputs]
     op = current().append(
         "inline_ptx",
         [value for value, _ in inputs],

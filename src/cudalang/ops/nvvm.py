@@ -31,7 +31,7 @@ _FIRST_PAIR_TYPE = re.compile(r"\.(b?f16|u?e\dm\d)x2\b")
 _HALVES = {"f16": dtypes.float16, "bf16": dtypes.bfloat16}
 
 
-def _parameters(name: str, form: Form) -> list[Operand]:
+def parameters_of(name: str, form: Form) -> list[Operand]:
     leading = next((names for starts, names in _LEADING_OPERANDS.items() if name.startswith(starts)), ())
     return sorted(
         form.inputs, key=lambda item: leading.index(item.name) if item.name in leading else len(leading)
@@ -41,7 +41,7 @@ def _parameters(name: str, form: Form) -> list[Operand]:
 def _describe(name: str, intrinsic: catalog.Intrinsic, form: Form) -> str:
     listed = [
         f"{item.name}: {item.type}" + f"*{item.length}" * bool(item.length)
-        for item in _parameters(name, form)
+        for item in parameters_of(name, form)
     ]
     return f"{name}({', '.join([*listed, *catalog.immediates(intrinsic.row)])})"
 
@@ -104,7 +104,7 @@ def _call(
     trailing = [modifier for modifier in catalog.immediates(intrinsic.row) if modifier not in modifiers]
     split = len(arguments) - len(trailing)
     form = _choose_form(name, intrinsic, modifiers)
-    parameters = _parameters(name, form)
+    parameters = parameters_of(name, form)
     slots = flat_operands(parameters)
     registers = list(_registers(arguments[:split], iter(slots)))
     if split < 0 or len(registers) != len(slots):
@@ -128,7 +128,7 @@ def _call(
 
 
 def _intrinsic_function(requested: str) -> Implementation | None:
-    # An intrinsic on a generic pointer to shared memory is its twin for shared pointers, which takes those too.
+    # LLVM has each of these twice, for generic and for shared pointers. One row takes both.
     for name in (requested, f"{requested}_shared") if "mbarrier" in requested else (requested,):
         if intrinsic := catalog.find_intrinsic(name):
             return _function(name, intrinsic)

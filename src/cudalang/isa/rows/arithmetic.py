@@ -1,4 +1,4 @@
-"""Arithmetic beyond LLVM's own: explicit rounding, 16-bit floats, packed pairs, approximations, bits."""
+"""Arithmetic with explicit rounding, on 16-bit floats and packed pairs; approximations; bit operations."""
 
 from typing import Any
 

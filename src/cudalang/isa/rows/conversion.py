@@ -1,4 +1,4 @@
-"""Conversions that LLVM 7 cannot express: narrow floats, directed rounding, saturation."""
+"""Conversions of narrow floats, and those with directed rounding or saturation."""
 
 from typing import Any
 
@@ -28,11 +28,12 @@ def _narrowing_rule(m: Any) -> Gate | str:
     if m.to == "f64" and m.source == "f32":
         return "widening a float does not round"
     if m.relu or m.saturate:
-        possible = m.source == "f32" and m.rounding in _NEAREST_OR_ZERO
-        return SM80 if possible else "relu and saturation need a float32, rounded to nearest or to zero"
+        possible = m.source == "f32" and m.to in _HALVES and m.rounding in _NEAREST_OR_ZERO
+        if not possible:
+            return "relu and saturation need a float32, rounded to nearest or to zero"
     if m.to == "bf16":
-        return SM80 if m.source == "f32" and m.rounding in _NEAREST_OR_ZERO else SM90
-    return ANYWHERE
+        return SM80 if m.source == "f32" else SM90
+    return SM80 if m.relu else ANYWHERE
 
 
 def _tf32_rule(m: Any) -> Gate | str | None:
@@ -139,7 +140,8 @@ FP6_PAIR_TO_HALVES = Instruction(
 )
 TO_SCALE_PAIR = Instruction(
     "<packed?bf16x2|ff>.to.ue8m0x2.<rounding><saturate?.satfinite>",
-    "cvt.<rounding><saturate?.satfinite>.ue8m0x2.<packed?bf16x2|f32> $=pair:b16, <packed?$x:b32|$hi:f32, $lo:f32>;",
+    "cvt.<rounding><saturate?.satfinite>.ue8m0x2.<packed?bf16x2|f32>"
+    " $=pair:b16, <packed?$x:b32|$hi:f32, $lo:f32>;",
     BLACKWELL_FAMILIES,
     packed=FLAG,
     rounding=("rz", "rp"),

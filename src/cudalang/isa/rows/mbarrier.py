@@ -6,7 +6,7 @@ from cudalang.isa.gates import ANYWHERE, SM80, SM90, Gate
 from cudalang.isa.instruction import Choice, Effects, Instruction
 from cudalang.isa.rows.common import FLAG
 
-_LAYOUTS = dict.fromkeys(("v0", "v1"), Gate(90, ptx=93))
+_LAYOUTS: dict[Choice, Gate] = dict.fromkeys(("v0", "v1"), Gate(90, ptx=93))
 _SCOPES = {"cta": ANYWHERE, "cluster": SM90}
 _SPACES = {"shared": ANYWHERE, "shared::cluster": SM90}
 

@@ -24,13 +24,18 @@ from cudalang.sim.alu.table import (
 
 _SCALARS = (*UNTYPED, *INTEGERS, "f32", "f64")
 _EQUALITY: dict[str, Compute] = {"eq": np.equal, "ne": np.not_equal}
-_ORDER = _EQUALITY | {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
-_INTEGER_RELATIONS = {
+_ORDER: dict[str, Compute] = _EQUALITY | {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_INTEGER_RELATIONS: dict[str, dict[str, Compute]] = {
     "b": _EQUALITY,
     "s": _ORDER,
     "u": _ORDER | {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal},
 }
-_FLOAT_RELATIONS = _ORDER | {
+_FLOAT_RELATIONS: dict[str, Compute] = _ORDER | {
     "ne": lambda x, y: (x < y) | (x > y),
     "equ": lambda x, y: ~((x < y) | (x > y)),
     "neu": np.not_equal,

@@ -98,7 +98,9 @@ def _float_to_float(m: Mnemonic) -> Arithmetic:
         return _conversion(m, lambda x: x.astype(np.uint32) << 16)
 
     def compute(x: Lanes) -> Lanes:
-        value = source.decode(F32.flush(x) if flushes and source is F32 else x)
+        if flushes and source is F32 and result in (F32, F64):  # the hardware does not flush what it narrows
+            x = np.where(F32.is_nan(x), F32.nan, F32.flush(x))
+        value = source.decode(x)
         bits = result.encode(to_integral(value) if to_integral else value, rounding, finite)
         if F64 in (result, source) and np.isnan(value).any():
             bits = np.where(np.isnan(value), _nan_with_payload(x, source, result), bits)
@@ -114,9 +116,9 @@ def _to_tf32(m: Mnemonic) -> Arithmetic:
     rounding, finite = m.choose(["rna", "rn", "rz"]), m.take("satfinite")
     relu = m.take("relu", rounding != "rna")
 
-    def ties_away(x: Lanes) -> Lanes:
+    def ties_away(x: Lanes) -> Any:
         bits = np.where(x & (F32.sign - 1) < F32.infinity, x + (1 << (_TF32_SHIFT - 1)), x) >> _TF32_SHIFT
-        return bits - (finite & (bits & (TF32.sign - 1) == TF32.infinity))
+        return bits - (finite & (bits & (TF32.sign - 1) >= TF32.infinity))
 
     def compute(x: Lanes) -> Lanes:
         bits = ties_away(x) if rounding == "rna" else TF32.encode(F32.decode(x), rounding, finite)

@@ -1,0 +1,156 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cudalang as cl
+from cudalang.dtypes import PointerDType
+from cudalang.ir.context import IRContext
+from cudalang.ir.nodes import Value
+from cudalang.isa import catalog
+from cudalang.isa.instruction import flat_operands
+from cudalang.ops import nvvm
+from cudalang.ops.values.pointer import wrap
+from support import array, compile_for, evaluate, refused, run, zeros
+
+HIGH, LOW = array([1.0, -2.5, 1e6], cl.float32), array([0.3, 448.0, -0.0], cl.float32)
+
+
+def test_a_name_always_gives_the_same_builtin():
+    assert cl._nvvm is cl.nvvm
+    assert cl.nvvm.add_rz_f is cl.nvvm.add_rz_f
+    assert {"add_rz_f", "mapa", "isspacep_shared_cluster", "read_ptx_sreg_tid_x"} <= set(dir(cl.nvvm))
+    assert "add.rz.f32" in cl.nvvm.add_rz_f.__doc__
+    assert not hasattr(cl.nvvm, "add_rz")
+
+
+def test_every_row_can_be_called():
+    for row in catalog.all_rows():
+        name, intrinsic = next(iter(catalog.intrinsics_of(row).items()))
+        form = row.form(**intrinsic.chosen)
+        targets = map(cl.TargetInfo.from_arch, ("sm_90a", "sm_100a", "sm_120a"))
+        target = next(each for each in targets if all(gate.allows_target(each) for _, gate in form.gates))
+        with IRContext(target, ptx_version=99).activate() as ctx:
+            operands = [wrap(Value(item.dtype)) for item in flat_operands(nvvm.parameters_of(name, form))]
+            immediates = [next(iter(row.modifiers[modifier])) for modifier in catalog.immediates(row)]
+            getattr(cl.nvvm, name)(*operands, *immediates)
+        assert [op.attributes["form"] for op in ctx.region.operations if op.opcode == "intrinsic"] == [form]
+
+
+def test_rounding_and_approximation():
+    def function(x):
+        return cl.nvvm.add_rz_f(x, -1e-10), cl.nvvm.rcp_approx_ftz_f(x), cl.nvvm.f2i_rp(x)
+
+    below, inverse, ceiling = evaluate(function, HIGH, out=(cl.float32, cl.float32, cl.int32))
+    np.testing.assert_array_equal(below, np.where(HIGH > 0, np.nextafter(HIGH, np.float32(0)), HIGH))
+    np.testing.assert_allclose(inverse, 1 / HIGH, rtol=2**-22)
+    assert ceiling.tolist() == [1, -2, 10**6]
+
+
+@pytest.mark.needs("sm_80")
+@pytest.mark.parametrize(("name", "dtype"), [("ff2f16x2_rn", cl.float16), ("ff2bf16x2_rn", cl.bfloat16)])
+def test_a_pair_of_halves_is_a_vector_with_the_low_one_first(name, dtype):
+    convert = getattr(cl.nvvm, name)
+
+    def function(high, low):
+        pair = convert(high, low)
+        cl.static_assert(pair.dtype is dtype and len(pair) == 2)
+        return pair[0], pair[1]
+
+    first, second = evaluate(function, HIGH / 100, LOW, out=(dtype, dtype))
+    assert (first.tolist(), second.tolist()) == (
+        array(LOW, dtype).tolist(),
+        array(HIGH / 100, dtype).tolist(),
+    )
+
+
+@pytest.mark.needs("sm_89")
+def test_a_pair_of_fp8_is_an_int16():
+    def function(high, low):
+        pair = cl.nvvm.ff_to_e4m3x2_rn(high, low)
+        cl.static_assert(pair.dtype is cl.int16)
+        halves = cl.nvvm.e4m3x2_to_f16x2_rn(pair)
+        doubled = cl.nvvm.add_rn_f16x2(halves, halves)
+        return pair, doubled[0], doubled[1]
+
+    pair, low, high = evaluate(function, HIGH, LOW, out=(cl.int16, cl.float32, cl.float32))
+    expected = np.stack([LOW, HIGH], axis=1).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    np.testing.assert_array_equal(pair, expected.view(np.int16).ravel())
+    np.testing.assert_array_equal(np.stack([low, high], axis=1), 2 * expected.astype(np.float32))
+
+
+def test_a_pair_of_fp4_is_an_int16():
+    def kernel(out):
+        pair = cl.nvvm.ff_to_e2m1x2_rn_satfinite(cl.float32(out[0]), -1.5)
+        cl.static_assert(pair.dtype is cl.int16)
+        out[0] = pair
+
+    out = array([100], cl.int32)
+    run(kernel, out, stream=cl.Simulator("sm_100a"))
+    assert out[0] == 0x7B
+
+
+def test_the_mask_comes_first_and_several_results_are_a_tuple():
+    def function(x):
+        value, in_range = cl.nvvm.shfl_sync_down_f32p(cl.full_mask(), cl.float32(x), 3, 31)
+        return (
+            value,
+            in_range,
+            cl.nvvm.vote_ballot_sync(cl.full_mask(), x < 4) + cl.nvvm.read_ptx_sreg_warpsize(),
+        )
+
+    value, in_range, ballot = evaluate(
+        function, np.arange(32, dtype=np.int32), out=(cl.int32, cl.bool_, cl.int32)
+    )
+    assert value.tolist() == [*range(3, 32), 29, 30, 31]
+    assert in_range.tolist() == [True] * 29 + [False] * 3
+    assert set(ballot.tolist()) == {0b1111 + 32}
+
+
+@pytest.mark.needs("sm_80")
+def test_an_asynchronous_copy_and_an_mbarrier():
+    def kernel(source, out):
+        tile, bar = cl.shared_array(4, cl.int32, alignment=16), cl.shared_array(1, cl.mbarrier).pointer(0)
+        cl.nvvm.cp_async_ca_shared_global_16(tile.pointer(0), source.pointer(0))
+        cl.nvvm.cp_async_commit_group()
+        cl.nvvm.cp_async_wait_group(0)
+        cl.nvvm.mbarrier_init(bar, 9)
+        out[0] = tile[3]
+        out[1] = cl.nvvm.mbarrier_pending_count(cl.nvvm.mbarrier_arrive_noComplete_shared(bar, 2))
+        out[2] = cl.nvvm.isspacep_shared(tile.pointer(0))
+        out[3] = cl.nvvm.isspacep_shared(source.pointer(0))
+
+    out = zeros(4)
+    run(kernel, array([5, 6, 7, 8], cl.int32), out)
+    assert out.tolist() == [8, 9, 1, 0]
+
+
+def test_keywords_choose_what_the_name_leaves_open():
+    def kernel(out):
+        mapped = cl.nvvm.mapa(cl.shared_array(1, cl.int32).pointer(0), 1)
+        cl.static_assert(isinstance(cl.dtype_of(mapped), PointerDType) and mapped.pointee_dtype is cl.int32)
+        out[0] = cl.nvvm.atomic_add_generic_u32(mapped, 1, order="relaxed", scope="cluster")
+
+    assert "atom.relaxed.cluster.add.u32" in compile_for("sm_90", kernel, zeros(1)).ptx
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "problem"),
+    [
+        (lambda x: cl.nvvm.add_rz_ff(x, x), cl.TypeCheckingError, "Did you mean 'add_rz_f'"),
+        (lambda x: cl.nvvm.add_rz_f(x), cl.TypeCheckingError, r"It is add_rz_f\(x: f32, y: f32\)"),
+        (lambda x: cl.nvvm.add_rz_d(x, x), cl.TypeCheckingError, "nvvm.add_rz_d expects a float64 for 'x'"),
+        (lambda x: cl.nvvm.add_rz_f(x, x, fast=True), cl.TypeCheckingError, "no keyword 'fast'"),
+        (lambda x: cl.nvvm.add_rz_f(x, x, ftz=True), cl.InvalidValueError, "describe add_rz_ftz_f"),
+        (lambda x: cl.nvvm.cp_async_wait_group(), cl.TypeCheckingError, r"cp_async_wait_group\(groups\)"),
+        (lambda x: cl.nvvm.cp_async_wait_group(cl.int32(x)), cl.TypeCheckingError, "compile-time"),
+        (lambda x: cl.nvvm.cp_async_wait_group(-1), cl.InvalidValueError, "groups must be one of"),
+        (lambda x: cl.nvvm.neg_f16x2(cl.Vector(cl.float16(x))), cl.TypeCheckingError, "16 bits"),
+        (lambda x: cl.nvvm.ff_to_e4m3x2_rn(x, x), cl.UnsupportedFeatureError, "ff_to_e4m3x2_rn needs .* 8.9"),
+    ],
+)
+def test_bad_calls_are_refused(call, error, problem):
+    def kernel(out):
+        call(out[0])
+
+    with refused(error, problem, at="lambda x"):
+        compile_for("sm_80", kernel, zeros(1, cl.float32))

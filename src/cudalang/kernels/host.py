@@ -1,4 +1,4 @@
-"""The host side that the kernels share: checking operands, allocating results, and asking about the device."""
+"""The host side that the kernels share: checking operands, allocating results, asking about the device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rings of shared-memory stages between producers and consumers, warp roles, and tile scheduling."""
+"""Rings of stages between producers and consumers, warp roles, and tile scheduling."""
 
 from cudalang.pipeline.agents import CpAsync, Tcgen05, Threads, Tma, Warps, Wgmma
 from cudalang.pipeline.ring import Pipeline, Stage, State, create, sync

@@ -4,53 +4,49 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import cudalang as cl
 
-
-def _check_count(name: str, count: int) -> None:
-    cl.static_assert(type(count) is int and count > 0, f"{name} must be a positive compile-time int")
+WARP = 32
+WARPGROUP = 128
 
 
 @dataclass(frozen=True)
-class Threads:
+class Counted:
+    """`count` groups of `size` threads, each of which arrives once."""
+
+    count: cl.Constant[int]
+    size: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        cl.static_assert(
+            type(self.count) is int and self.count > 0, "count must be a positive compile-time int"
+        )
+
+
+@dataclass(frozen=True)
+class Threads(Counted):
     """`count` threads that use ordinary loads or stores. Each arrives."""
 
-    count: cl.Constant[int]
-
-    def __post_init__(self) -> None:
-        _check_count("count", self.count)
-
 
 @dataclass(frozen=True)
-class Warps:
+class Warps(Counted):
     """`count` whole warps that use ordinary loads or stores. One lane arrives for each, which is cheaper."""
 
-    count: cl.Constant[int]
-
-    def __post_init__(self) -> None:
-        _check_count("count", self.count)
+    size: ClassVar[int] = WARP
 
 
 @dataclass(frozen=True)
-class CpAsync:
+class CpAsync(Counted):
     """`count` threads that produce with `copy_async_global_to_shared`."""
 
-    count: cl.Constant[int]
-
-    def __post_init__(self) -> None:
-        _check_count("count", self.count)
-
 
 @dataclass(frozen=True)
-class Wgmma:
+class Wgmma(Counted):
     """`count` warpgroups that consume with `wgmma`, and release a stage after waiting for its group."""
 
-    count: cl.Constant[int]
-
-    def __post_init__(self) -> None:
-        _check_count("count", self.count)
+    size: ClassVar[int] = WARPGROUP
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cudalang as cl
+from cudalang.pipeline.agents import WARP, WARPGROUP
 
-_WARP = 32
-_WARPS_IN_GROUP = 4
+_WARPS_IN_GROUP = WARPGROUP // WARP
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Role:
 
     @property
     def thread_count(self) -> int:
-        return self.warps * _WARP
+        return self.warps * WARP
 
     @property
     def thread_index(self) -> Any:
-        return cl.linear_thread_index() - self.first_warp * _WARP
+        return cl.linear_thread_index() - self.first_warp * WARP
 
     @property
     def warp_index(self) -> Any:
@@ -66,8 +66,8 @@ def warp_roles(*warps: int) -> tuple[Role, ...]:
     )
     threads = cl.linear_thread_count()
     cl.static_assert(
-        type(threads) is not int or threads >= sum(warps) * _WARP,
-        f"the roles need {sum(warps) * _WARP} threads, but the block has {threads}",
+        type(threads) is not int or threads >= sum(warps) * WARP,
+        f"the roles need {sum(warps) * WARP} threads, but the block has {threads}",
     )
     warp = cl.warp_index(uniform=True)
     return tuple(Role(sum(warps[:at]), count, 15 - at, warp) for at, count in enumerate(warps))

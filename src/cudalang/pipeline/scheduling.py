@@ -11,7 +11,7 @@ from cudalang.pipeline.topology import cluster_shape
 
 @dataclass(frozen=True)
 class TileScheduler:
-    """Spreads `rows` × `columns` tiles over the blocks on axis 0, or over the clusters if the kernel fixes them.
+    """Spreads `rows` × `columns` tiles over axis 0 of the grid: its blocks, or the clusters it fixes.
 
     Tiles are taken in bands of `band` rows, column by column and turning back at each band's end, so
     that those in flight together share their operands in L2.
@@ -21,12 +21,14 @@ class TileScheduler:
     columns: Any
     band: Any = 8
 
+    def __post_init__(self) -> None:
+        cl.static_assert(type(self.band) is not int or self.band > 0, "band must be positive")
+
     def indices(self) -> Any:
         """The range of this block's tile numbers, for a `for` statement."""
         size = cluster_shape()[0]
-        return cl.range(
-            cl.block_index(0) // size, self.rows * self.columns, cl.block_count(0) // size, unroll=1
-        )
+        step = max(cl.block_count(0) // size, 1)  # spares the test for a step of zero
+        return cl.range(cl.block_index(0) // size, self.rows * self.columns, step, unroll=1)
 
     def tile(self, index: Any) -> tuple[Any, Any]:
         """The row and the column of a tile."""

@@ -22,7 +22,7 @@ def cluster_shape(required: bool = False) -> tuple[int, int, int]:
 
 @cl.static_def
 def peer_masks(axes: bool | tuple[int, ...], paired: bool = False) -> tuple[int, ...]:
-    """For each rank, the blocks in line with it along one of `axes`; with `paired`, with either of its pair."""
+    """For each rank, the blocks in line along one of `axes` with it, or with either block of its pair."""
     if axes is False and not paired:
         return (1,)
     places = [place[::-1] for place in itertools.product(*map(range, cluster_shape(required=True)[::-1]))]
@@ -44,6 +44,6 @@ def own_mask(masks: tuple[int, ...]) -> Any:
 
 
 def multicast_mask(axis: int | None = None) -> Any:
-    """The mask of the blocks that differ from this one only along `axis`; by default, of the whole cluster."""
+    """The mask of the blocks that differ from this one only along `axis`; by default, of the cluster."""
     cl.static_assert(axis in (None, 0, 1, 2), "axis must be 0, 1, 2 or None")
     return own_mask(peer_masks(True if axis is None else (axis,)))

@@ -101,6 +101,11 @@ def test_the_simulators_encoding_loses_nothing():
 @pytest.mark.gpu
 @pytest.mark.needs("sm_90")
 def test_the_driver_accepts_every_valid_map():
+    refusals = []
     with gpu.current_context(0):
         for tensor_map in random_maps(3000):
-            assert any(tensor_map_encoding.encode_tensor_map(tensor_map)), tensor_map
+            try:
+                tensor_map_encoding.encode_tensor_map(tensor_map)
+            except cl.LaunchError:
+                refusals.append(f"{tensor_map.layout} {tensor_map.shape} {tensor_map.byte_strides}")
+    assert not refusals, "\n".join(sorted(refusals, key=len)[:10])

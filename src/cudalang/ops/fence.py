@@ -65,7 +65,7 @@ class FenceRestriction:
 def _kind(restriction: object) -> str | None:
     if restriction is not None and not isinstance(restriction, FenceRestriction):
         raise wrong_type("a FenceRestriction", restriction, "restriction")
-    return restriction and restriction.kind
+    return None if restriction is None else restriction.kind
 
 
 _ONE_WAY = (MemoryOrder.ACQUIRE, MemoryOrder.RELEASE)

@@ -44,6 +44,9 @@ BAD_VALUES = {
     "MIN takes elements of .*float16.*not float32": lambda tiles, tile, **_: store(
         tile, tiles, (0, 0), reduction="MIN"
     ),
+    "XOR takes elements of int32, uint32, uint64, not": lambda tiles, tile, **_: store(
+        tile, tiles, (0, 0), reduction="XOR"
+    ),
     "ADD takes elements of int32, uint32, uint64, not": lambda tile, peer, mbar, **_: (
         cl.copy_async_bulk_shared_to_cluster(peer, tile, 16, mbar, reduction="ADD")
     ),

@@ -70,7 +70,7 @@ def test_multicast():
     ("op", "dtype"),
     [
         *[("ADD", dtype) for dtype in (np.uint32, np.float16, ml_dtypes.bfloat16, np.float32, np.float64)],
-        *[("MIN", np.int64), ("MAX", np.float16), ("INC", np.uint32), ("XOR", np.int32)],
+        *[("MIN", np.int64), ("MAX", np.float16), ("INC", np.uint32), ("XOR", np.int64)],
     ],
 )
 def test_reductions_into_global_memory(op, dtype):

@@ -161,7 +161,7 @@ def test_a_map_in_a_kernel_may_describe_a_view_and_copies_may_be_predicated():
         *[("ADD", dtype) for dtype in (np.int32, np.uint64, np.float16, ml_dtypes.bfloat16, np.float32)],
         *[("MIN", dtype) for dtype in (np.int32, np.uint32, np.float16)],
         *[("MAX", dtype) for dtype in (np.int64, np.uint64, ml_dtypes.bfloat16)],
-        *[("INC", np.uint32), ("DEC", np.uint32), ("AND", np.int32), ("OR", np.uint64), ("XOR", np.int64)],
+        *[("INC", np.uint32), ("DEC", np.uint32), ("AND", np.int32), ("OR", np.uint64), ("XOR", np.uint32)],
     ],
 )
 def test_reducing_stores(op, dtype):

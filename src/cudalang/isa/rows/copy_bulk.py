@@ -8,6 +8,7 @@ from cudalang.isa.rows.common import FLAG
 
 _DATACENTER_BLACKWELL = Gate(families=(100, 110))
 _RANKS = (2, 1, 3, 4, 5)
+_BITWISE = ("and", "or", "xor")
 _DESTINATIONS = ("shared::cta", "shared::cluster")
 _COUNTED = ".mbarrier::complete_tx::bytes"
 _HINT, _POLICY = "<hinted?.L2::cache_hint>", "<hinted?, $cache_policy:u64>"
@@ -19,15 +20,20 @@ CLUSTER_REDUCTIONS = {
     "add": ("u32", "s32", "u64"),
     **dict.fromkeys(("min", "max"), ("u32", "s32")),
     **dict.fromkeys(("inc", "dec"), ("u32",)),
-    **dict.fromkeys(("and", "or", "xor"), ("b32",)),
+    **dict.fromkeys(_BITWISE, ("b32",)),
 }
-TENSOR_REDUCTIONS = {
-    "add": ("u32", "s32", "u64", "f16", "bf16", "f32"),
+GLOBAL_REDUCTIONS = {
+    "add": ("u32", "s32", "u64", "f16", "bf16", "f32", "f64"),
     **dict.fromkeys(("min", "max"), ("u32", "s32", "u64", "s64", "f16", "bf16")),
     **dict.fromkeys(("inc", "dec"), ("u32",)),
-    **dict.fromkeys(("and", "or", "xor"), ("b32", "b64")),
+    **dict.fromkeys(_BITWISE, ("b32", "b64")),
 }
-GLOBAL_REDUCTIONS = {**TENSOR_REDUCTIONS, "add": (*TENSOR_REDUCTIONS["add"], "f64")}
+# The type comes from the tensor map. Hopper faults on a bitwise reduction through a map of int64.
+TENSOR_REDUCTIONS = {
+    **GLOBAL_REDUCTIONS,
+    "add": ("u32", "s32", "u64", "f16", "bf16", "f32"),
+    **dict.fromkeys(_BITWISE, ("b32", "u64")),
+}
 
 
 def _tile_fields(m: Any) -> dict[str, Choice]:

@@ -53,7 +53,7 @@ def pieces_of(
 ) -> Pieces:
     layout = descriptor.layout
     rows = _row_indices(descriptor, mode, coordinates, offsets)
-    row_inside = ((rows >= 0) & (rows < descriptor.shape[1:])).all(axis=1)
+    row_inside = ((rows >= 0) & (rows < descriptor.shape[1:])).all(axis=1, keepdims=True)
     row_addresses = descriptor.address + rows @ np.array(descriptor.byte_strides, np.int64)
 
     first, length = (count * layout.dtype.bitwidth // 8 for count in (coordinates[0], descriptor.shape[0]))
@@ -61,7 +61,7 @@ def pieces_of(
     size = math.gcd(GRANULE >> halved, length if first < length < first + layout.row_bytes else 0)
     within_row = np.arange(0, layout.row_bytes, size)
     columns = first + within_row
-    inside = (row_inside[:, None] & (columns >= 0) & (columns < length)).ravel()
+    inside = (row_inside & (columns >= 0) & (columns < length)).ravel()
     shared = shared_address + np.arange(len(rows))[:, None] * layout.row_pitch + (within_row << layout.padded)
     addresses = (row_addresses[:, None] + columns).ravel()
     return Pieces(size, swizzled(shared.ravel(), layout.swizzle), inside, addresses[inside])

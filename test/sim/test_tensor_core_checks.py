@@ -50,6 +50,33 @@ def test_planted_bug(bug, error, message, line):
         run_product(bug)
 
 
+@cl.kernel
+def published_by_an_mbarrier(out, waiting_warps):
+    tile, thread = cl.shared_array((128, 8), cl.float16, alignment=128), cl.thread_index(0)
+    written = cl.shared_array(1, cl.mbarrier).pointer()
+    if thread == 0:
+        cl.mbarrier_initialize(written, 128)
+    cl.syncthreads()
+    tile.pointer(thread).store(cl.Vector.fill(1.0, 8, cl.float16), alignment=16)
+    cl.fence_proxy_bidirectional("ASYNC")
+    cl.mbarrier_arrive(written)
+    if cl.warp_index() < waiting_warps:
+        cl.mbarrier_wait_parity(written, 0)
+    a, acc = cl.WgmmaSharedMemoryDescriptor(tile, 128, 256).encode(), cl.wgmma_fence(cl.wgmma_accumulator(8))
+    for k in cl.static_iter(range(4)):
+        acc = cl.wgmma(acc, a, a, cl.float16, accumulate=k > 0)
+    cl.wgmma_commit_group()
+    out.pointer(thread).store(cl.wgmma_wait_group(0, acc))
+
+
+def test_every_warp_must_wait_for_the_tile():
+    out, simulator = zeros((128, 4), cl.float32), cl.Simulator("sm_90a")
+    run(published_by_an_mbarrier, out, 4, threads=128, stream=simulator)
+    assert (out == 64).all()
+    with refused(cl.RaceError, at="cl.wgmma("):
+        run(published_by_an_mbarrier, out, 3, threads=128, stream=simulator)
+
+
 def test_wgmma_needs_a_whole_warpgroup():
     with pytest.raises(cl.SimulationError, match="warpgroup"):
         run_product("", threads=64)

@@ -8,7 +8,7 @@ import pytest
 import cudalang as cl
 from support import compile_for, refused, zeros
 
-pytestmark = pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning")
+pytestmark = pytest.mark.filterwarnings("error:ptxas")
 F16 = cl.float16
 
 

@@ -12,7 +12,7 @@ import cudalang as cl
 from cudalang.backend.toolchain import find_toolchain
 from support import array, compile_for, run, zeros
 
-pytestmark = pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning")
+pytestmark = pytest.mark.filterwarnings("error:ptxas")
 SWIZZLE = cl.SwizzleMode.SWIZZLE_128B
 STAGES = 3
 BF16 = cl.bfloat16

@@ -64,9 +64,6 @@ WAIT = Instruction(
     SYNCHRONIZES,
     pending=range(MAX_PENDING_GROUPS + 1),
 )
-# libNVVM would copy one register of zero into all accumulators, and ptxas then waits for the first of
-# them before it starts the next.
-ZERO = Instruction("wgmma.zero", "mov.b32 $=zero:<type>, 0;", ANYWHERE, Effects.ORDERED, type=("f32", "b32"))
 # Signals no event, but ptxas moves no instruction across it.
 SCHEDULING_BARRIER = Instruction("pm.event.mask", "pmevent.mask 0;", ANYWHERE, Effects.MEMORY)
 
@@ -81,4 +78,9 @@ PIN = Instruction(
     action=("tie", "define", "use"),
     type=("f32", "b32"),
     count=range(1, 129),
+)
+# libNVVM would copy one register of zero into all accumulators, and ptxas then waits for the first of
+# them before it starts the next. Like PIN it opens with a comment, which keeps it out of the catalog.
+ZERO = Instruction(
+    "wgmma.zero", "// accumulator\nmov.b32 $=zero:<type>, 0;", ANYWHERE, Effects.ORDERED, type=("f32", "b32")
 )

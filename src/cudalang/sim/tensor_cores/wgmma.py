@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from cudalang.sim.instructions import (
     Handler,
     Immediate,
     Instruction,
+    Machine,
     Operand,
     Operation,
     Threads,
@@ -62,6 +64,18 @@ def _chunk_addresses(operand: _SharedOperand, descriptor: int) -> Matrix:
         base_offset=descriptor >> 49 & 7,
     )
     return (addresses.T if operand.mn_major else addresses)[:, :: CHUNK // size].ravel()
+
+
+class _Turns:
+    """The four warps take turns at starting wgmmas, so that each is checked for having waited."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def next_lane(self, lanes: Matrix) -> int:
+        first = int(lanes[0])
+        self._counts[first] += 1
+        return first + (self._counts[first] - 1) * WARP_SIZE % WARPGROUP_SIZE
 
 
 def _uniform(threads: Threads, operand: Operand, type: str, name: str) -> list[int]:
@@ -113,7 +127,9 @@ def _multiply(instruction: Instruction) -> Handler:
             a_descriptors = _uniform(threads, a, "b64", "the descriptor of A")
         sums = np.empty((len(warpgroups), _M, shared_b.extent))
         for at, lanes in enumerate(warpgroups):
-            operation = threads.start(int(lanes[0]), "wgmma", async_proxy=True)
+            operation = threads.start(
+                threads.machine.state(_Turns).next_lane(lanes), "wgmma", async_proxy=True
+            )
             left = shared_a.read(operation, a_descriptors[at]) if a_descriptors else a_values[at]
             np.matmul(sign * left, shared_b.read(operation, b_descriptors[at]).T, out=sums[at])
             operation.join_group(_GROUP, lanes)

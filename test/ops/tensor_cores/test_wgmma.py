@@ -7,7 +7,7 @@ import pytest
 
 import cudalang as cl
 from cudalang.sim.tensor_cores.shared_layout import element_addresses
-from support import array, run, zeros
+from support import array, compile_for, run, zeros
 
 pytestmark = [pytest.mark.needs("sm_90a"), pytest.mark.filterwarnings("error:ptxas")]
 F16, BF16, F32, E4M3, E5M2 = cl.float16, cl.bfloat16, cl.float32, cl.float8_e4m3fn, cl.float8_e5m2
@@ -231,3 +231,30 @@ def test_descriptor_fields_fold_and_agree_with_run_time_ones():
     out = zeros(2, cl.uint64)
     run(kernel, out, 0x1000420, 48, 1024, 5)
     assert out.tolist() == [0x800A_0040_0003_0042] * 2
+
+
+@cl.kernel
+def a_in_flight(a, b, c):
+    """Loads the next operand A while the last is being read, also across iterations."""
+    tile, thread = cl.shared_array((128, 8), F16, alignment=128), cl.thread_index(0)
+    tile.pointer(thread).store(b.pointer(thread).load(count=8, alignment=16), alignment=16)
+    cl.fence_proxy_bidirectional("ASYNC")
+    cl.syncthreads()
+    right, acc = cl.WgmmaSharedMemoryDescriptor(tile, 1024, 128).encode(), cl.wgmma_accumulator(64)
+    for k in range(0, a.shape[1], 32):
+        for half in (0, 16):
+            left = read_fragment(a[:, k + half :], cl.wgmma_coordinates(16, F16))
+            acc, left = cl.wgmma_fence(acc, left)
+            acc = cl.wgmma(acc, left, right, F16, accumulate=k + half > 0)
+            cl.wgmma_commit_group()
+            cl.wgmma_wait_group(1)
+    write_fragment(c, cl.wgmma_wait_group(0, acc))
+
+
+def test_operand_a_stays_in_its_registers_until_its_wait():
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, shape).astype(np.float16) for shape in [(64, 256), (128, 8)])
+    c = zeros((64, 64), F32)
+    assert compile_for("sm_90a", a_in_flight, a, b, c).resources.local_bytes == 0
+    run(a_in_flight, a, b, c, threads=128)
+    np.testing.assert_array_equal(c, a.reshape(64, -1, 16).sum(1, np.float32) @ np.hstack([b[:64], b[64:]]).T)

@@ -211,3 +211,13 @@ def test_only_hopper_has_wgmma(arch):
 
     with refused(cl.UnsupportedFeatureError, "wgmma_commit_group needs sm_90a", at="commit"):
         compile_for(arch, kernel)
+
+
+def test_serialisation_by_ptxas_becomes_a_warning():
+    def kernel(out):
+        acc = group(fresh())
+        print(out[0])
+        out.pointer().store(cl.wgmma_wait_group(0, acc))
+
+    with pytest.warns(cl.errors.CudaLangWarning, match="serialized"):
+        compile_for("sm_90a", kernel, zeros(4, cl.float32))

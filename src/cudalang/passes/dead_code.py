@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from cudalang.ir.dataflow import FOR_BOUNDS, carried_arguments, incoming_values
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
 from cudalang.isa.instruction import Effects
-from cudalang.passes.dataflow import FOR_BOUNDS, carried_arguments, incoming_values
 
 _ALWAYS_KEPT = ("store", "inline_ptx", "trap", "assume")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cudalang.dtypes import Kind
+from cudalang.ir.dataflow import incoming_values
 from cudalang.ir.nodes import Function, Operation, Value
 from cudalang.isa.instruction import Effects, flat_operands
-from cudalang.passes.dataflow import incoming_values
 
 
 def _written_addresses(op: Operation) -> Iterator[Value]:

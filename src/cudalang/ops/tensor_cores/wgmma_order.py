@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from cudalang.errors import Location, TypeCheckingError
 from cudalang.ir.context import current
+from cudalang.ir.dataflow import FOR_BOUNDS, carried_arguments
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
-from cudalang.passes.dataflow import FOR_BOUNDS, carried_arguments
 
 STEP = "wgmma"  # the attribute that holds an operation's Step
 _UNCOMMITTED = -1

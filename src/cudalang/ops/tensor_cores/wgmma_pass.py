@@ -9,11 +9,11 @@ from typing import Any
 from cudalang import dtypes
 from cudalang.ir import build
 from cudalang.ir.context import current
+from cudalang.ir.dataflow import incoming_values
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
 from cudalang.isa.rows.wgmma import PIN, SCHEDULING_BARRIER
 from cudalang.ops.emit import emit
 from cudalang.ops.tensor_cores.wgmma_order import STEP, check_order
-from cudalang.passes.dataflow import incoming_values
 
 _OFFSET_LIMIT = 1 << 31
 _WORTH_OVERLAPPING = 16  # floating-point operations just before a wait

@@ -51,7 +51,8 @@ EXACT = {
     "among_floats": f"cvt.{ROUND}.{{f16,bf16}}.f{{32,64}} cvt.{ROUND}{{,.ftz}}{{,.sat}}.f32.f64 "
     f"cvt.{INTEGRAL}.{{f16.f16,bf16.bf16,f32.f32,ftz.f32.f32,f64.f64}} cvt.f{{32,64}}.{{f16,bf16}} "
     "cvt{,.ftz}.f64.f32 cvt.{ftz,sat,ftz.sat}.f32.f32 cvt.sat.{f64.f64,f32.f16} cvt.ftz.f32.bf16 "
-    "cvt.{rn,rp}.{ftz,sat}.f16.f32 cvt.rn.{f16.bf16,bf16.f16} cvt.{rn,rz}.{relu,satfinite}.{f16,bf16}.f32",
+    "cvt.{rn,rp}.{ftz.f16,sat.f16,ftz.bf16}.f32 cvt.rn.{f16.bf16,bf16.f16} "
+    "cvt.{rn,rz}.{relu,satfinite}.{f16,bf16}.f32",
     "packing": "cvt.{rn,rz}{,.relu}{,.satfinite}.{f16,bf16}x2.f32 cvt.rna{,.satfinite}.tf32.f32 "
     "cvt.{rn,rz}{,.relu}.tf32.f32 cvt.rn.satfinite{,.relu}.{e4m3,e5m2}x2.{f32,f16x2} "
     "cvt.rn{,.relu}.f16x2.{e4m3,e5m2}x2",

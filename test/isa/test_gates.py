@@ -25,6 +25,8 @@ MORE_TARGETS = "sm_103 sm_103f sm_110 sm_110a sm_110f sm_120 sm_120f sm_121a".sp
 
 # These assemble, but the simulator refuses them by name.
 NOT_SIMULATED = re.compile(r"tcgen05\.mma\.(sp|ws)|im2col::w|multimem|fabric")
+# The ISA and later versions of ptxas ask for sm_90 here.
+OVERLOOKED_BY_CUDA_13_0 = re.compile(r"fence\.(acquire|release)\.(cta|gpu|sys);")
 
 REGISTER_TYPES = ("pred", "b16", "b32", "b64", "f32", "f64")
 PROLOGUE = " ".join(
@@ -66,15 +68,19 @@ def statement(form):
     return f"{text} st.volatile.shared.{register_type(operands[0])} [cell], {names[0]};"
 
 
-def module(forms, target):
-    """PTX that uses each of the forms, and the form on each of its lines."""
+def header(target):
     version = libnvvm.ptx_version(target)
-    lines = [
+    return [
         f".version {version // 10}.{version % 10}",
         f".target {target}",
         ".address_size 64",
         ".shared .b64 cell;",
     ]
+
+
+def module(forms, target):
+    """PTX that uses each of the forms, and the form on each of its lines."""
+    lines = header(target)
     kernels = defaultdict(list)
     for form in forms:  # a kernel must keep to one CTA group, and has registers for only one very wide form
         is_wide = len(flat_operands(form.inputs + form.outputs)) > 100
@@ -112,7 +118,8 @@ def disagreements(forms, target, folder):
     refused, found = refusals(forms, target, folder), []
     for form in forms:
         accepted = all(gate.allows(target, version) for _, gate in form.gates)
-        if accepted == (form.key in refused):
+        overlooked = version == 90 and not accepted and OVERLOOKED_BY_CUDA_13_0.fullmatch(form.ptx)
+        if accepted == (form.key in refused) and not overlooked:
             found.append(f"{form.ptx[:150]}  {refused.get(form.key, 'assembles, but its gates refuse it')}")
     return found
 
@@ -134,16 +141,15 @@ def test_a_wrong_gate_is_noticed(since, complaint, tmp_path):
 
 
 def test_the_simulator_decodes_every_form():
-    target, lacking = cl.TargetInfo(10, 0, "a"), []
-    forms = [form for form in sampled_forms() if not NOT_SIMULATED.search(form.ptx)]
-    text, _ = module(forms, target)
-    for kernel in re.findall(r"\.entry (\w+)", text):
-        for instruction in Program(text, kernel, kernel).code:
-            try:
-                decode(instruction)
-            except cl.SimulationError:
-                lacking.append(instruction.mnemonic)
-    assert not lacking
+    statements = [statement(form) for form in sampled_forms() if not NOT_SIMULATED.search(form.ptx)]
+    text = "\n".join([*header(cl.TargetInfo(10, 0, "a")), f".entry kernel() {{ {PROLOGUE}", *statements, "}"])
+    lacking = []
+    for instruction in Program(text, "kernel", "kernel").code:
+        try:
+            decode(instruction)
+        except cl.SimulationError:
+            lacking.append(instruction.mnemonic)
+    assert not lacking, "\n".join(dict.fromkeys(lacking))
 
 
 def test_the_catalog_holds_every_row_under_names_of_its_own():

@@ -48,7 +48,7 @@ def unresolved(ptx):
 def test_libdevice_has_every_function_and_the_simulator_its_instructions(arch):
     ptx = compile_for(arch, calling(tuple(signatures())), zeros(1, cl.int64), opt_level=0).ptx
     assert not unresolved(ptx)
-    statements = set(re.findall(r"^\s*(?:@!?%\w+ +)?([a-z][\w.]+)\s+([^{;\n]+);", ptx, re.MULTILINE))
+    statements = set(re.findall(r"^\s*(?:@!?%\w+ +)?([a-z][\w.]+) +\t?([^{;\n]+);", ptx, re.MULTILINE))
     shapes = {
         (name, rest.count(",")) for name, rest in statements if name.split(".")[0] not in NOT_ARITHMETIC
     }
@@ -67,7 +67,7 @@ def test_a_wrong_signature_would_be_noticed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "reference"),
-    [("sin", math.sin), ("erf", math.erf), ("cbrt", math.cbrt), ("atan", math.atan), ("lgamma", math.lgamma)],
+    [("sin", math.sin), ("erf", math.erf), ("cbrt", math.cbrt), ("atan", math.atan), ("log1p", math.log1p)],
 )
 @pytest.mark.parametrize("dtype", [cl.float32, cl.float64])
 def test_values(name, reference, dtype):

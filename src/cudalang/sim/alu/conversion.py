@@ -8,7 +8,7 @@ import numpy as np
 
 from cudalang.sim.alu import exact
 from cudalang.sim.alu.floats import then
-from cudalang.sim.alu.formats import BF16, F32, F64, FORMATS, ROUNDINGS, TF32, Format
+from cudalang.sim.alu.formats import BF16, F16, F32, F64, FORMATS, ROUNDINGS, TF32, Format
 from cudalang.sim.alu.table import (
     INTEGERS,
     Arithmetic,
@@ -98,14 +98,14 @@ def _float_to_float(m: Mnemonic) -> Arithmetic:
         return _conversion(m, lambda x: x.astype(np.uint32) << 16)
 
     def compute(x: Lanes) -> Lanes:
-        if flushes and source is F32 and result in (F32, F64):  # the hardware does not flush what it narrows
+        if flushes and source is F32 and result is not F16:  # the hardware ignores .ftz for float16
             x = np.where(F32.is_nan(x), F32.nan, F32.flush(x))
         value = source.decode(x)
+        if flushes and result is F32:  # before rounding, which could reach the least normal number
+            value = np.where(np.abs(value) < 2.0**F32.least_exponent, value * 0, value)
         bits = result.encode(to_integral(value) if to_integral else value, rounding, finite)
         if F64 in (result, source) and np.isnan(value).any():
             bits = np.where(np.isnan(value), _nan_with_payload(x, source, result), bits)
-        if flushes and result is F32:
-            bits = F32.flush(bits)
         return result.saturate(bits) if saturates else result.relu(bits) if relu else bits
 
     return _conversion(m, compute)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cudalang.sim.alu.table import Lanes
+from cudalang.sim.alu.table import Compute, Lanes
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     exponent_bits: int
     mantissa_bits: int
@@ -63,8 +63,8 @@ class Format:
         """Round float64 values. With `finite`, what is too large becomes the largest finite value."""
         if self is F64:
             return value.view(np.uint64)
-        if rounding == "rn" and not finite and self in _NATIVE:
-            bits = value.astype(_NATIVE[self]).view(self.raw)
+        if rounding == "rn" and not finite and self in _QUICK_NEAREST:
+            bits: Lanes = _QUICK_NEAREST[self](value).view(self.raw)
         else:
             bits = self._round(value, rounding, finite)
         np.putmask(bits, np.isnan(value), self.nan)
@@ -101,6 +101,15 @@ class Format:
         return np.where(bits & self.sign, 0, bits)
 
 
+def _nearest_bfloat(value: Lanes) -> Any:
+    """Round to odd in float32, then to nearest even in its upper half."""
+    single = value.astype(np.float32)
+    bits, inexact = single.view(np.uint32), single != value
+    if inexact.any():
+        bits = bits - (np.abs(single) > np.abs(value)) | inexact
+    return (bits + (bits >> 16 & 1) + 0x7FFF >> 16).astype(np.uint16)
+
+
 F64 = Format(11, 52, 0x7FEF_FFFF_FFFF_FFFF, 0xFFF8_0000_0000_0000)
 F32 = Format(8, 23, 0x7F7F_FFFF, 0x7FFF_FFFF)
 F16 = Format(5, 10, 0x7BFF, 0x7FFF)
@@ -117,7 +126,11 @@ FORMATS = {
     "e2m3": Format(2, 3, 0x1F, 0x1F, has_infinity=False),
     "e2m1": Format(2, 1, 0x7, 0x7, has_infinity=False),
 }
-_NATIVE = {F32: np.float32, F16: np.float16}
+_QUICK_NEAREST: dict[Format, Compute] = {
+    F32: lambda value: value.astype(np.float32),
+    F16: lambda value: value.astype(np.float16),
+    BF16: _nearest_bfloat,
+}
 QUIET_BIT_64 = 1 << 51
 
 

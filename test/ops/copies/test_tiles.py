@@ -230,3 +230,21 @@ def test_a_load_may_go_to_a_peer():
     array, out = numbered((64,)), zeros((2, 32))
     run(kernel, array, out, blocks=2)
     assert_array_equal(out, array.reshape(2, 32)[::-1])
+
+
+def test_a_map_may_be_copied_to_global_memory_and_used_from_there():
+    def kernel(tiles, table, out):
+        words = cl.bitcast(tiles.as_opaque_ptr(), cl.pointer_dtype(cl.uint64))
+        table.pointer().store(words.load(count=16))
+        cl.fence("RELEASE", "DEVICE", to_proxy="TENSORMAP")
+        restriction = cl.FenceRestriction.address_range(table.pointer())
+        cl.fence("ACQUIRE", "DEVICE", to_proxy="TENSORMAP", restriction=restriction)
+        tile, mbar = cl.shared_array(8, cl.int32), new_mbarrier()
+        cl.mbarrier_arrive_expect_transaction(mbar, 32)
+        cl.copy_async_bulk_tensor_global_to_shared(table.pointer(), (4,), tile.pointer(), mbar)
+        cl.mbarrier_wait_parity(mbar, 0)
+        copy_elements(out, tile, 8)
+
+    array, out = numbered((16,)), zeros(8)
+    run(kernel, cl.tensor_map_tiled(array, 8), numbered((16,), np.uint64), out)
+    assert_array_equal(out, array[4:12])

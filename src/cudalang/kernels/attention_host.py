@@ -1,0 +1,84 @@
+"""Checks the operands of `attention`, and chooses how to run it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import cudalang as cl
+from cudalang.abi.arguments import ArrayArgument
+from cudalang.abi.launch import DeviceProperties
+from cudalang.kernels import host
+from cudalang.kernels.attention_kernel import Config, Schedule, attention_kernel
+
+_DTYPES = (cl.bfloat16, cl.float16)
+_DIMS = (64, 128)
+_SMALLEST_SCALE = 1e-30  # as good as zero, but keeps a hidden key's score at minus infinity
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` for each head, on Hopper.
+
+    Args:
+        q: (batch, heads, queries, dim), in bfloat16 or float16. dim is 64 or 128.
+        k, v: (batch, key heads, keys, dim). Each key head serves `heads // key heads` consecutive heads.
+        causal: Query i sees keys 0 to i, whatever the two lengths, as with torch's `is_causal`.
+        scale: By default `dim ** -0.5`.
+        out: Where to put the result, which has the shape and type of `q`.
+        stream: As for `cudalang.launch`.
+    """
+    queries = host.describe("attention", "q", q, _DTYPES, 4)
+    keys = host.describe("attention", "k", k, [queries.dtype], 4)
+    values = host.describe("attention", "v", v, [queries.dtype], 4)
+    _check_shapes(queries.shape, keys.shape, values.shape)
+    dim = queries.shape[3]
+    scale = dim**-0.5 if scale is None else scale
+    if not isinstance(scale, numbers.Real) or not abs(scale) < 1e38:
+        raise cl.InvalidValueError(f"attention: 'scale' must be a finite float32 number, not {scale!r}")
+    device = host.device_of(stream, queries)
+    if device.compute_capability != (9, 0):
+        major, minor = device.compute_capability
+        raise cl.UnsupportedFeatureError(
+            f"attention needs compute capability 9.0, but {device.name} has {major}.{minor}"
+        )
+    out, result = host.result("attention", out, q, queries.shape, queries.dtype, stream)
+    if 0 in queries.shape:
+        return out
+    host.refuse_overlap("attention", result, q=queries, k=keys, v=values)
+    config = Config(dim, bool(causal), negate=scale < 0)
+    _launch(stream, device, q, k, v, out, abs(float(scale)), config)
+    return out
+
+
+def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
+    rules = {
+        "'k' and 'v' must have one shape": k == v,
+        "the batch and dim of 'q' and 'k' must agree": q[::3] == k[::3],
+        "dim must be 64 or 128": q[3] in _DIMS,
+        "the key heads must divide the heads": q[1] % k[1] == 0 if k[1] else q[1] == 0,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise cl.InvalidValueError(f"attention: {rule}, but q is {q}, k is {k} and v is {v}")
+
+
+def _launch(stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: Any, scale: float, config: Config) -> None:
+    batch, heads, length, dim = q.shape
+    tiles = cl.cdiv(length, config.rows)
+    count = batch * heads * tiles
+    section = max(1, (20 << 20) // (k.shape[2] * dim * 4)) * (heads // k.shape[1])
+    schedule = Schedule(*map(cl.FastDivisor, (tiles, heads, heads // k.shape[1])), count, section)
+    pieces = cl.cdiv(count, 2) if config.causal and config.paired else count
+    clusters = min(pieces, device.multiprocessor_count // config.cluster) if config.persistent else pieces
+    scale = max(scale * math.log2(math.e), _SMALLEST_SCALE)
+    cl.launch(stream, clusters * config.cluster, None, attention_kernel, (q, k, v, out, scale, schedule, config))

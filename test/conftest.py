@@ -1,12 +1,16 @@
+import warnings
+
 import pytest
 
 import cudalang as cl
+from cudalang.runtime.call import warn_about_copies
 from support import ON_GPU
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        item.add_marker(pytest.mark.filterwarnings("ignore:NumPy arguments are copied"), append=False)
+@pytest.fixture(autouse=True, scope="session")
+def spend_the_warning_about_numpy_arguments():
+    with warnings.catch_warnings(action="ignore"):
+        warn_about_copies()
 
 
 def pytest_runtest_setup(item):

@@ -49,3 +49,40 @@ def refused(error, match=None, at=None):
     frame = caught.value.location.frames()[-1]
     assert not cl.errors.is_library_file(frame.file)
     assert (at or "") in linecache.getline(frame.file, frame.line)
+
+
+def evaluate(function, *columns, out, **options):
+    """`function` of the arrays' elements, one thread for each. `out` is the result's dtype, or one for each."""
+    results = tuple(zeros(len(columns[0]), dtype) for dtype in (out if isinstance(out, tuple) else (out,)))
+
+    @cl.kernel(**options)
+    def apply(inputs, outputs):
+        i = cl.block_index(0) * cl.thread_count(0) + cl.thread_index(0)
+        if i < outputs[0].shape[0]:
+            value = function(*[column[i] for column in inputs])
+            for output, item in zip(outputs, value if isinstance(value, tuple) else (value,), strict=True):
+                output[i] = item
+
+    run(apply, columns, results, blocks=cl.cdiv(len(columns[0]), 256), threads=min(len(columns[0]), 256))
+    return results if isinstance(out, tuple) else results[0]
+
+
+def assert_like_python(function, *columns, **options):
+    """The kernel gives what Python gives for the same function, on int32 inputs."""
+    expected = [function(*row) for row in zip(*columns, strict=True)]
+    several = isinstance(expected[0], tuple)
+    out = (cl.float64,) * len(expected[0]) if several else cl.float64
+    actual = evaluate(function, *(array(list(column), cl.int32) for column in columns), out=out, **options)
+    np.testing.assert_array_equal(np.transpose(actual), expected)
+
+
+def assert_same_bits(actual, expected):
+    """Equal bit for bit, except that any NaN will do for a NaN."""
+    expected = np.asarray(expected, actual.dtype)
+    with np.errstate(invalid="ignore"):
+        both_nan = (actual != actual) & (expected != expected)
+    bits = f"u{actual.itemsize}"
+    differs = (actual.view(bits) != expected.view(bits)) & ~both_nan
+    assert not differs.any(), (
+        f"at {np.flatnonzero(differs)[:5]}: {actual[differs][:5]} != {expected[differs][:5]}"
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import struct
@@ -215,6 +216,12 @@ def _identity(value: Any) -> Hashable:
         return cls, *map(_identity, value)
     if is_frozen_dataclass(cls):
         return cls, *map(_identity, fields_of(value).values())
+    if cls is FunctionType and value.__name__ == "<lambda>":
+        # Each evaluation of a lambda expression makes a new function, which need not be compiled again.
+        with contextlib.suppress(InvalidValueError, ValueError, RecursionError):
+            captured = tuple(cell.cell_contents for cell in value.__closure__ or ())
+            defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+            return id(value.__code__), id(value.__globals__), _identity((captured, defaults))
     if cls.__hash__ is None or hasattr(value, "__dlpack__"):
         raise InvalidValueError(f"a {cls.__name__} can change, so it cannot be a Constant", "Use a tuple.")
     return cls, value

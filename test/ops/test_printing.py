@@ -1,0 +1,59 @@
+"""Output and failures. They run in a process of their own: a failed kernel ends its CUDA context."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import cudalang as cl
+
+
+def run_script(tmp_path, body, options=""):
+    script = tmp_path / "prög 100%.py"
+    script.write_text(
+        f"import numpy as np\nimport cudalang as cl\n@cl.kernel({options})\ndef kernel(a, n, x):\n"
+        + textwrap.indent(textwrap.dedent(body).strip(), "    ")
+        + "\ncl.launch(None, 1, 1, kernel, (np.zeros((2, 3), np.int32), -42, 1.5))\n",
+        encoding="utf-8",
+    )
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(cl.__path__[0]), "PYTHONUTF8": "1"}
+    return subprocess.run([sys.executable, script], capture_output=True, encoding="utf-8", env=environment)
+
+
+def test_print(tmp_path):
+    done = run_script(
+        tmp_path,
+        r"""
+        print(n, x, x * 2, n < 0, cl.uint64(n), cl.float16(x), None, (n, "a"), cl.Vector(x, 0.1))
+        print(f"{n:5d}|{n:<5}|{-n:#x}|{n:x}|{x:+.2f}|{x:08.3e}|{n=}|{3.25:.1f}", end="!\n")
+        print('100% "é" \\ %d {}', a.shape, sep="\t")
+        print(*[n + i for i in range(40)])
+        """,
+    )
+    assert done.stdout.splitlines() == [
+        f"-42 1.5 3.0 True {2**64 - 42} 1.5 None (-42, 'a') [1.5, 0.1]",
+        "  -42|-42  |0x2a|-2a|+1.50|1.500e+00|n=-42|3.2!",
+        '100% "é" \\ %d {}\t(2, 3)',
+        " ".join(str(i - 42) for i in range(40)),
+    ], done.stderr
+
+
+def test_a_failed_assert_names_its_line_and_message(tmp_path):
+    done = run_script(tmp_path, "assert n < 0\ncl.assert_(x)\nassert n > 0, f'n is {n}'")
+    assert done.returncode != 0
+    assert "n is -42" in done.stdout + done.stderr
+    assert "100%.py:7" in done.stderr
+
+
+def test_checked_kernels_report_the_index_and_the_shape(tmp_path):
+    done = run_script(tmp_path, "a[1, 2] = 1\na[1, n] = 1", "checked=True")
+    assert done.returncode != 0
+    assert (
+        ".py:6: index -42 is out of bounds for axis 1 of 'a' with shape (2, 3)" in done.stdout + done.stderr
+    )
+
+
+def test_checked_kernels_stop_at_a_division_by_zero(tmp_path):
+    done = run_script(tmp_path, "a[0, 0] = n // a[1, 1]", "checked=True")
+    assert done.returncode != 0
+    assert "integer division by zero" in done.stderr

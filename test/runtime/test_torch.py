@@ -1,0 +1,96 @@
+import types
+
+import pytest
+import torch
+
+import cudalang as cl
+from support import ON_GPU
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+@cl.kernel
+def add_into(x, out):
+    i = cl.block_index(0) * cl.thread_count(0) + cl.thread_index(0)
+    if i < x.shape[0]:
+        out[i] += cl.float32(x[i])
+
+
+def launch(x, out, stream=None):
+    cl.launch(stream, 1, 128, add_into, (x, out))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float8_e4m3fn])
+def test_tensors_of_each_type_and_their_views(dtype):
+    x = (torch.arange(20, device=DEVICE) % 5).to(dtype)
+    for view in (x, x[1:], x[::3], x[2].expand(7)):
+        out = torch.zeros(len(view), device=DEVICE)
+        launch(view, out)
+        assert torch.equal(out, view.float())
+
+
+def test_parameters_that_need_gradients():
+    out = torch.zeros(3, device=DEVICE)
+    launch(torch.nn.Parameter(torch.ones(3, device=DEVICE)), out)
+    assert out.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.ones(2, dtype=torch.complex64, device=DEVICE).conj().imag, "negated view"),
+        (lambda: torch.ones(2, dtype=torch.complex64, device=DEVICE), "complex64"),
+        (lambda: torch.ones(2, device=DEVICE).to_sparse(), "sparse"),
+        (lambda: torch.ones(2, device="meta"), "meta"),
+    ],
+)
+def test_unusable_tensors_are_refused(make, message):
+    with pytest.raises(cl.LaunchError, match=f"parameter 'x'.*{message}"):
+        launch(make(), torch.zeros(2, device=DEVICE))
+
+
+@pytest.mark.gpu
+def test_a_cpu_tensor_is_refused_on_a_gpu():
+    with pytest.raises(cl.LaunchError, match="parameter 'x' is on the CPU"):
+        launch(torch.ones(2), torch.zeros(2, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_gpu_tensors_on_the_simulator():
+    out = torch.ones(4, device="cuda")
+    launch(torch.arange(4, device="cuda"), out, cl.Simulator())
+    assert out.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.gpu
+def test_other_array_protocols():
+    x, out = torch.arange(8.0, device="cuda")[::2], torch.zeros(4, device="cuda")
+    launch(types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__), out)
+    launch(types.SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__), out)
+    assert out.tolist() == [0, 4, 8, 12]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", [lambda stream: None, lambda stream: stream, lambda stream: stream.cuda_stream]
+)
+def test_graph_capture_on_another_stream(name):
+    x, out = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    launch(x, torch.zeros_like(out))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph, stream=stream):
+        launch(x, out, name(stream))
+    for _ in range(3):
+        graph.replay()
+    assert out.tolist() == [3] * 4
+
+
+@pytest.mark.gpu
+def test_the_last_cell_of_three_gibibytes():
+    @cl.kernel
+    def mark_last(x):
+        x[x.shape[0] - 1] = 1
+
+    x = torch.zeros(3 << 30, dtype=torch.uint8, device="cuda")
+    cl.launch(None, 1, 1, mark_last, (x,))
+    assert [part.count_nonzero().item() for part in (*x[:-1].split(1 << 29), x[-1])] == [0] * 6 + [1]

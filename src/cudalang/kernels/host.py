@@ -74,7 +74,9 @@ def result(
     found = describe(function, "out", out, [dtype])
     if found.shape != tuple(shape):
         raise cl.InvalidValueError(f"{function}: 'out' must have shape {tuple(shape)}, not {found.shape}")
-    if any(stride == 0 and size > 1 for size, stride in zip(found.shape, found.strides, strict=True)):
+    if 0 not in found.shape and any(
+        stride == 0 and size > 1 for size, stride in zip(found.shape, found.strides, strict=True)
+    ):
         raise cl.InvalidValueError(f"{function}: 'out' is a broadcast view, whose elements overlap")
     return out, found
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cudalang as cl
 from cudalang.pipeline.agents import Consumer, Counted, CpAsync, Producer, Tcgen05, Threads, Tma, Warps
 from cudalang.pipeline.topology import peer_masks
+
+_MAX_COUNT = (1 << 20) - 1  # of arrivals or bytes in one phase
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,18 @@ def is_paired(agent: Any) -> bool:
 
 
 @cl.static_def
-def plan_routes(producer: Any, consumer: Any) -> tuple[Route, Route]:
+def plan_routes(producer: Any, consumer: Any, full_count: Any, empty_count: Any) -> tuple[Route, Route]:
     """To the full barriers, and to the empty ones."""
     _check_agents(producer, consumer)
-    loads = isinstance(producer, Tma)
-    return Route(1) if loads else _route(producer, consumer), _route(consumer, producer)
+    to_full = Route(1) if isinstance(producer, Tma) else _route(producer, consumer)
+    to_empty = _route(consumer, producer)
+    return _with_count(to_full, full_count, "full_count"), _with_count(to_empty, empty_count, "empty_count")
+
+
+def _with_count(route: Route, count: Any, name: str) -> Route:
+    if count is not None and not (type(count) is int and 0 < count <= _MAX_COUNT):
+        raise cl.TypeCheckingError(f"{name} must be a compile-time int from 1 to {_MAX_COUNT}, not {count!r}")
+    return route if count is None else replace(route, count=count)
 
 
 def _route(sender: Any, waiter: Any) -> Route:
@@ -82,14 +91,19 @@ def _check_agents(producer: Any, consumer: Any) -> None:
         raise cl.TypeCheckingError("both sides of a pipeline need the same cta_group")
     if isinstance(producer, Tma) and producer.bytes == 0:
         raise cl.TypeCheckingError("a Tma producer needs the tiles of one stage", "Write Tma(a_map, b_map).")
+    if isinstance(producer, Tma) and producer.bytes > _MAX_COUNT:
+        raise cl.TypeCheckingError(f"a stage can expect {_MAX_COUNT} bytes, not {producer.bytes}")
     if isinstance(consumer, Tma) and consumer.multicast is not False:
         raise cl.TypeCheckingError("only a producer can multicast")
     if is_paired(consumer) and isinstance(producer, CpAsync):
         raise cl.TypeCheckingError(
             "cp.async cannot complete on another block's mbarrier", "Produce with Tma."
         )
-    threads = cl.linear_thread_count()
-    for agent in (producer, consumer):
+
+
+@cl.static_def
+def check_room(threads: Any, *agents: Any) -> None:
+    for agent in agents:
         if isinstance(agent, Counted) and isinstance(threads, int) and agent.count * agent.size > threads:
             raise cl.TypeCheckingError(
                 f"{agent} needs {agent.count * agent.size} threads, but the block has {threads}"

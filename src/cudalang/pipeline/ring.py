@@ -7,7 +7,7 @@ from typing import Any
 
 import cudalang as cl
 from cudalang.pipeline.agents import WARPGROUP, Consumer, CpAsync, Producer, Tcgen05, Tma, Warps, Wgmma
-from cudalang.pipeline.protocol import Route, is_paired, plan_routes, uses_threads
+from cudalang.pipeline.protocol import Route, check_room, is_paired, plan_routes, uses_threads
 from cudalang.pipeline.topology import cluster_shape, own_mask
 
 
@@ -226,15 +226,14 @@ def create(
     pipelines with one barrier, pass `synchronize=False` and call `sync` after the last.
     """
     cl.static_assert(type(stages) is int and stages > 0, "stages must be a positive compile-time int")
-    to_full, to_empty = plan_routes(producer, consumer)
+    to_full, to_empty = plan_routes(producer, consumer, full_count, empty_count)
+    check_room(cl.linear_thread_count(), producer, consumer)
     full = cl.shared_array(stages, cl.mbarrier)
     empty = cl.shared_array(stages, cl.mbarrier)
     if cl.linear_thread_index() == 0:
         for index in cl.static_iter(range(stages)):
-            cl.mbarrier_initialize(full.pointer(index), to_full.count if full_count is None else full_count)
-            cl.mbarrier_initialize(
-                empty.pointer(index), to_empty.count if empty_count is None else empty_count
-            )
+            cl.mbarrier_initialize(full.pointer(index), to_full.count)
+            cl.mbarrier_initialize(empty.pointer(index), to_empty.count)
     if synchronize:
         sync()
     return Pipeline(stages, producer, consumer, to_full, to_empty, full, empty)

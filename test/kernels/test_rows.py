@@ -1,0 +1,187 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cudalang as cl
+from cudalang.kernels.rows import rms_norm, softmax
+from support import array, zeros
+
+FLOATS = [cl.float32, cl.bfloat16, cl.float16]
+GUARD = 7.0
+
+each_function = pytest.mark.parametrize("function", [softmax, rms_norm])
+
+
+def random(shape, dtype, seed=0):
+    """Normal numbers, from a multiple of 128 bytes."""
+    memory = zeros(int(np.prod(shape)) + 64, dtype)
+    start = -memory.ctypes.data % 128 // dtype.itemsize
+    values = memory[start : start + len(memory) - 64].reshape(shape)
+    values[...] = 3 * np.random.default_rng(seed).standard_normal(shape)
+    return values
+
+
+def reference(function, x, weight=None, eps=1e-6):
+    x = x.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if function is rms_norm:
+            return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight.astype(np.float64)
+        powers = np.exp(x - x.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+
+def check(function, x, *operands, **options):
+    """The result is float32's, rounded once."""
+    if function is rms_norm and not operands:
+        operands = (random(x.shape[-1], cl.dtypes.from_numpy(x.dtype), seed=1),)
+    expected, limits = reference(function, x, *operands), ml_dtypes.finfo(x.dtype)
+    actual = function(x, *operands, **options)
+    assert actual.dtype == x.dtype and actual is options.get("out", actual)
+    relative, absolute = float(limits.eps) / 2 + 5e-6, max(float(limits.smallest_subnormal), 2.0**-126)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, relative, absolute)
+    return actual
+
+
+@each_function
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_narrow_rows(function, dtype):
+    for shape in [(3, 1), (70, 7), (9, 15), (35, 64), (9, 131), (5, 512)]:
+        check(function, random(shape, dtype))
+
+
+@each_function
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (cl.float32, (3, 1000)),
+        (cl.bfloat16, (9, 2051)),
+        (cl.float16, (3, 4096)),
+        (cl.float32, (3, 20_001)),
+        (cl.bfloat16, (2, 50_257)),
+        (cl.float32, (1, 131_072)),
+        (cl.float32, (2, 300_001)),
+    ],
+)
+def test_wide_rows(function, dtype, shape):
+    check(function, random(shape, dtype))
+
+
+@pytest.mark.gpu
+@each_function
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_many_rows_of_many_widths(function, dtype):
+    for width in [1024, 3000, 4099, 16_384, 32_768, 50_257, 65_536, 100_000, 131_072, 262_144, 600_001]:
+        check(function, random((cl.cdiv(2_000_000, width), width), dtype))
+
+
+@each_function
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("sm_75", cl.bfloat16), ("sm_80", cl.float32), ("sm_120a", cl.float16)]
+)
+def test_other_targets(function, arch, dtype):
+    for width in (1001, 40_000):
+        check(function, random((2, width), dtype), stream=cl.Simulator(arch))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_interleaving_of_a_cluster(seed):
+    check(softmax, random((3, 20_001), cl.float32), stream=cl.Simulator(seed=seed))
+
+
+VIEWS = {
+    "one axis": lambda a: a[1, 2, 0],
+    "padded rows": lambda a: a[..., :40],
+    "ragged rows": lambda a: a[..., 3:-2],
+    "axes that do not merge": lambda a: a[:, 1:, ::2],
+    "swapped leading axes": lambda a: a.transpose(2, 0, 1, 3),
+    "columns": lambda a: a.transpose(0, 1, 3, 2),
+    "every other column": lambda a: a[..., ::2],
+    "reversed": lambda a: a[::-1, :, :, ::-1],
+}
+
+
+@each_function
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_and_nothing_around_them(function, view):
+    x, memory = (random((2, 3, 3, 72), cl.float16) for _ in range(2))
+    memory[...] = GUARD
+    expected = check(function, view(x), out=view(memory)).copy()
+    view(memory)[...] = GUARD
+    assert (memory == GUARD).all()
+    check(function, view(x))
+    same = view(x)
+    np.testing.assert_array_equal(check(function, same, out=same), expected)
+
+
+@each_function
+def test_broadcast_input(function):
+    check(function, np.broadcast_to(random(40, cl.float32), (3, 40)))
+    check(function, np.broadcast_to(random((3, 1), cl.float32), (3, 40)))
+
+
+@each_function
+@pytest.mark.parametrize("width", [20_001, 300_001])
+def test_wide_rows_in_place(function, width):
+    x = random((2, width), cl.float32)
+    check(function, x, out=x)
+
+
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(cl.bfloat16, cl.float32), (cl.float32, cl.float16)])
+def test_weights_of_any_type_and_layout(dtype, weight_dtype):
+    memory = random(200, weight_dtype, seed=1)
+    for weight in (memory[:64], memory[:67], memory[1:65], memory[:128:2]):
+        check(rms_norm, random((9, len(weight)), dtype), weight, 0.5)
+
+
+@each_function
+@pytest.mark.parametrize(("dtype", "width"), [(cl.float16, 15), (cl.bfloat16, 2051), (cl.float32, 20_001)])
+def test_infinities_and_nans(function, dtype, width):
+    x = random((6, width), dtype)
+    x[0, :-2] = x[1] = -np.inf
+    x[2, width // 2], x[3, -1], x[4] = np.inf, np.nan, 0
+    result = check(function, x).astype(np.float32)
+    assert np.isnan(result[3]).all() and np.isfinite(result[4:]).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_softmax_of_extreme_numbers(dtype):
+    top = float(ml_dtypes.finfo(array([], dtype).dtype).max)
+    check(softmax, array([[-top] * 3, [top, -top, top], [-top, 0, 1], [30_000, 30_001, 29_998]], dtype))
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (3, 0), (2, 0, 5), (0,)])
+def test_empty_input(shape):
+    x = zeros(shape, cl.float32)
+    assert softmax(x).shape == rms_norm(x, zeros(shape[-1], cl.float32)).shape == shape
+
+
+@pytest.mark.gpu
+def test_torch_tensors_beyond_two_billion_elements():
+    torch = pytest.importorskip("torch")
+    x = torch.randn((1 << 19) + 1, 4096, dtype=torch.bfloat16, device="cuda")
+    torch.testing.assert_close(softmax(x)[-3:], x[-3:].softmax(-1))
+
+
+X = np.zeros((4, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: softmax([1.0]), cl.TypeCheckingError, "'x' must be an array"),
+        (lambda: softmax(X.astype(np.float64)), cl.TypeCheckingError, "not float64"),
+        (lambda: softmax(X[0, 0, ...]), cl.InvalidValueError, "at least one axis"),
+        (lambda: softmax(np.broadcast_to(X[0, 0], 1 << 31)), cl.InvalidValueError, "a row can have"),
+        (lambda: softmax(X, out=X.T.copy()), cl.InvalidValueError, "'out' must have shape"),
+        (lambda: softmax(X, out=X.astype(np.float16)), cl.TypeCheckingError, "'out' must hold float32"),
+        (lambda: softmax(X[1:], out=X[:-1]), cl.InvalidValueError, "may overlap 'x'"),
+        (lambda: rms_norm(X, X[0], out=X), cl.InvalidValueError, "may overlap 'weight'"),
+        (lambda: rms_norm(X, X[0, 1:]), cl.InvalidValueError, r"'weight' must have shape \(8,\)"),
+        (lambda: rms_norm(X, None), cl.TypeCheckingError, "'weight' must be an array"),
+        (lambda: rms_norm(X, X[0], "small"), cl.TypeCheckingError, "'eps' must be a number"),
+        (lambda: rms_norm(X, X[0], -1.0), cl.InvalidValueError, "'eps' must be finite"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

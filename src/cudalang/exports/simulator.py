@@ -1,3 +1,5 @@
 """Public names: the simulator."""
 
-__all__: list[str] = []
+from cudalang.sim import Simulator
+
+__all__ = ["Simulator"]

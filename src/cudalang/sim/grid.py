@@ -1,0 +1,193 @@
+"""One launch: its arguments and shapes, run as one batch of resident blocks after another."""
+
+from __future__ import annotations
+
+
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cudalang import dtypes
+from cudalang.abi.arguments import ArrayArgument
+from cudalang.abi.launch import Launch
+from cudalang.abi.tensor_map import TensorMap
+from cudalang.errors import LaunchError
+from cudalang.sim.block_memory import lay_out_shared
+from cudalang.sim.global_memory import GlobalMemory, Heap, NamedArray, own_bytes
+from cudalang.sim.history import History
+from cudalang.sim.machine import Machine
+from cudalang.sim.operands import width_of
+from cudalang.sim.parser import Variable, number, unreadable
+from cudalang.sim.program import Program
+from cudalang.sim.records import THREAD_MASK
+from cudalang.sim.special_registers import coordinate
+
+if TYPE_CHECKING:
+    from cudalang.sim import Simulator
+
+# A batch should be large enough to hide the cost of a NumPy call, and small enough to stay in the cache.
+_BATCH_LANES = 1 << 15
+_BATCH_BYTES = 1 << 23
+_RESERVED_SHARED_BYTES = 0x400
+
+
+def _shown(index: tuple[int, ...], shape: tuple[int, ...]) -> str:
+    return str(index[0]) if shape[1:] == (1, 1) else str(index[:2] if shape[2] == 1 else index)
+
+
+class Grid:
+    """Blocks are numbered in the order in which they start, cluster by cluster."""
+
+    def __init__(self, simulator: Simulator, program: Program, launch: Launch) -> None:
+        self.simulator, self.program, self.launch = simulator, program, launch
+        self.shape, self.block_shape = launch.inputs.block_count, launch.inputs.thread_count
+        self.cluster_shape = launch.block_in_cluster_count or (1, 1, 1)
+        self.shape_in_clusters = tuple(
+            n // size for n, size in zip(self.shape, self.cluster_shape, strict=True)
+        )
+        self.cluster_size, self.threads_per_block = math.prod(self.cluster_shape), math.prod(self.block_shape)
+        self.lanes_per_block = self.threads_per_block + -self.threads_per_block % 32
+        self._next_cluster, self._cluster_count = 0, math.prod(self.shape_in_clusters)
+        self.random = None if simulator.checks.seed is None else np.random.default_rng(simulator.checks.seed)
+        self.history = History()
+        self.output: list[str] = []
+        self.time = 0
+        start = _RESERVED_SHARED_BYTES * (simulator.target.major >= 9)
+        self.shared_addresses, self.shared_layout = lay_out_shared(program.variables, launch, start)
+        self.global_addresses: dict[str, int] = {}
+        if simulator.heap is None and any(
+            instruction.mnemonic == "call.malloc" for instruction in program.code
+        ):
+            simulator.heap = Heap()
+        arrays = self._arguments() + self._variables()
+        self.workspace_address = 0  # the driver gives a cooperative launch some zeroed words for its barrier
+        if launch.cooperative:
+            arrays.append(own_bytes("<the barrier of grid_sync>", np.zeros(8, np.uint8), 64, read_only=False))
+            self.workspace_address = arrays[-1].array.address
+        self.global_memory = GlobalMemory(arrays, simulator.heap, simulator.checks.races)
+
+    def _arguments(self) -> list[NamedArray]:
+        values = (
+            value.array if isinstance(value, TensorMap) else value for value in self.launch.inputs.arguments
+        )
+        return [
+            NamedArray(parameter.name, value, parameter.written)
+            for parameter, value in zip(self.launch.plan.parameters, values, strict=True)
+            if isinstance(value, ArrayArgument)
+        ]
+
+    def _variables(self) -> list[NamedArray]:
+        """The kernel's parameters and the module's constants, each in a buffer of its own."""
+        slots = zip(self.program.parameters, self.launch.plan.slots, self.launch.slot_values, strict=True)
+        contents = [(variable, _parameter_bytes(slot.dtype, value)) for variable, slot, value in slots]
+        contents += [
+            (variable, _initial_bytes(variable))
+            for variable in self.program.variables
+            if variable.space != "shared"
+        ]
+        arrays = []
+        for variable, data in contents:
+            padded = np.frombuffer(data.ljust(variable.size, b"\0"), np.uint8)
+            arrays.append(
+                own_bytes(
+                    f"<{variable.space}>", padded, max(variable.alignment, 64), variable.space != "global"
+                )
+            )
+            self.global_addresses[variable.name] = arrays[-1].array.address
+        return arrays
+
+    def run(self) -> None:
+        plan, block_count = self.launch.plan, self._cluster_count * self.cluster_size
+        if block_count * self.lanes_per_block > THREAD_MASK:
+            raise LaunchError(
+                f"{plan.name}: the simulator runs at most {THREAD_MASK:,} threads in one launch"
+            )
+        if self.launch.cooperative and self._cluster_count > self._resident_clusters():
+            raise LaunchError(
+                f"{plan.name}: a cooperative launch needs all of its {block_count:,} blocks resident at once, "
+                f"but {self._resident_clusters() * self.cluster_size:,} fit",
+                "Size the grid with cl.occupancy.",
+            )
+        try:
+            with np.errstate(all="ignore"):
+                while unstarted := self._cluster_count - self._next_cluster:
+                    first, count = self._next_cluster, min(self._batch_clusters(unstarted), unstarted)
+                    self._next_cluster += count
+                    Machine(self, first * self.cluster_size, count * self.cluster_size).run()
+        finally:
+            if self.output:
+                sys.stdout.write("".join(self.output))
+                sys.stdout.flush()
+
+    def _resident_clusters(self) -> int:
+        limits, launch = self.simulator.properties, self.launch
+        shared = launch.plan.static_shared_bytes + launch.dynamic_shared_bytes
+        shared += _RESERVED_SHARED_BYTES * (self.simulator.target.major >= 8)
+        blocks = min(
+            limits.max_blocks_per_multiprocessor,
+            limits.max_threads_per_multiprocessor // self.lanes_per_block,
+            limits.max_shared_memory_per_multiprocessor // max(shared, 1),
+        )
+        return max(blocks * limits.multiprocessor_count // self.cluster_size, 1)
+
+    def _batch_clusters(self, unstarted: int) -> int:
+        if self.launch.cooperative:
+            return unstarted
+        if self.program.cancels_clusters:  # leave some to be cancelled
+            return min(self._resident_clusters(), max(unstarted // 3, 1))
+        if self.program.blocks_can_communicate:
+            return self._resident_clusters()
+        block_bytes = self.shared_layout.size + self.lanes_per_block * self.program.local_bytes
+        blocks = min(_BATCH_LANES // self.lanes_per_block, _BATCH_BYTES // max(block_bytes, 1))
+        return max(blocks // self.cluster_size, 1)
+
+    def cancel_cluster(self) -> tuple[int, ...] | None:
+        if self._next_cluster == self._cluster_count:
+            return None
+        self._next_cluster += 1
+        return self._index_of_block((self._next_cluster - 1) * self.cluster_size)
+
+    def note_on_unstarted_blocks(self) -> str:
+        unstarted = (self._cluster_count - self._next_cluster) * self.cluster_size
+        if not unstarted or not self.program.blocks_can_communicate:
+            return ""
+        return f"{unstarted:,} more blocks cannot start until these end, so no block may wait for them."
+
+    def block_index(self, blocks: Any, axis: int) -> Any:
+        cluster = coordinate(blocks // self.cluster_size, self.shape_in_clusters, axis)
+        return cluster * self.cluster_shape[axis] + coordinate(
+            blocks % self.cluster_size, self.cluster_shape, axis
+        )
+
+    def _index_of_block(self, block: int) -> tuple[int, ...]:
+        return tuple(self.block_index(block, axis) for axis in range(3))
+
+    def describe_block(self, block: int) -> str:
+        return f"block {_shown(self._index_of_block(block), self.shape)}"
+
+    def describe_thread(self, thread: int) -> str:
+        block, linear = divmod(thread, self.lanes_per_block)
+        index = tuple(coordinate(linear, self.block_shape, axis) for axis in range(3))
+        return f"thread {_shown(index, self.block_shape)} of {self.describe_block(block)}"
+
+
+def _parameter_bytes(dtype: dtypes.DType | None, value: dtypes.Number | TensorMap) -> bytes:
+    if isinstance(value, TensorMap):
+        from cudalang.sim.copies import encode_tensor_map
+
+        return encode_tensor_map(value)
+    assert dtype is not None
+    bits = dtypes.to_bits(dtypes.cast_number(value, dtype) if dtype.is_number else value, dtype)
+    return bits.to_bytes(dtype.itemsize, "little")
+
+
+def _initial_bytes(variable: Variable) -> bytes:
+    width, values = width_of(variable.type) or 8, []
+    for text in variable.initial:
+        value = number(text)
+        if value is None:
+            raise unreadable(f"{variable.name} = {text}")
+        values.append(value.bits(variable.type, width).tobytes())
+    return b"".join(values)

@@ -1,0 +1,139 @@
+"""Happens-before, kept as a graph that only grows and is searched only when two accesses conflict.
+
+A node stands for a body of knowledge: all that its two parents stand for, and perhaps one fact, which says
+that everything an actor did before the node was made has happened. Nodes are numbered in order of time, and an
+access is stamped with such a number, so a search for it never has to go below its stamp. Node 0 knows nothing.
+Vector clocks would cost time and space in proportion to the number of threads at each synchronisation.
+"""
+
+from __future__ import annotations
+
+import array
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudalang.sim.operands import Array, Instruction
+
+# An actor is its number times ACTOR_KINDS, plus its kind. An operation's number is the stamp of its access.
+ACTOR_KINDS = 8
+NOBODY, THREAD, WARP, BLOCK, COPIES, OPERATION, PROXY_FENCE = range(7)
+# The number of a PROXY_FENCE is a set of these. Its left parent is what has passed through the fence.
+FENCES_SHARED, FENCES_GLOBAL = 1, 2
+
+_REMEMBERED_SEARCHES = 4096
+
+
+def run_starts(*columns: Array) -> Array:
+    """Where a row differs from the one before it."""
+    starts = np.empty(len(columns[0]), bool)
+    starts[:1] = True
+    np.not_equal(columns[0][1:], columns[0][:-1], out=starts[1:])
+    for column in columns[1:]:
+        starts[1:] |= column[1:] != column[:-1]
+    return starts
+
+
+def run_ends(starts: Array) -> Array:
+    return np.concatenate((starts[1:], starts[:1]))
+
+
+class History:
+    def __init__(self) -> None:
+        self.actors, self.lefts, self.rights = (
+            array.array("q", [0]),
+            array.array("i", [0]),
+            array.array("i", [0]),
+        )
+        self._sites: dict[tuple[Instruction, str | None], int] = {}
+        self._searches: dict[tuple[int, int], _Search] = {}
+
+    def __len__(self) -> int:
+        return len(self.actors)
+
+    def add(self, actor: int, left: int, right: int) -> int:
+        self.actors.append(actor)
+        self.lefts.append(left)
+        self.rights.append(right)
+        return len(self.actors) - 1
+
+    def join(self, left: int, right: int) -> int:
+        return self.add(NOBODY, left, right) if left and right and left != right else left or right
+
+    def add_many(self, actors: Any, lefts: Array, rights: Any) -> Array:
+        first, count = len(self.actors), len(lefts)
+        for column, values, dtype in (
+            (self.actors, actors, np.int64),
+            (self.lefts, lefts, np.int32),
+            (self.rights, rights, np.int32),
+        ):
+            column.frombytes(np.full(count, values, dtype).tobytes())
+        return np.arange(first, first + count)
+
+    def chain(self, starts: Array, actors: Any, lefts: Array, onto: Any = 0) -> Array:
+        """Add nodes that each also know the one before, or at a start, that run's entry of `onto`."""
+        rights = np.arange(len(self.actors) - 1, len(self.actors) - 1 + len(lefts))
+        rights[starts] = onto
+        return self.add_many(actors, lefts, rights)
+
+    def stamp(self, instruction: Instruction, what: str | None) -> int:
+        """A node that only marks a time. Nothing links to it, so its left side can name the instruction."""
+        return self.add(NOBODY, self._sites.setdefault((instruction, what), len(self._sites)), 0)
+
+    def site(self, stamp: int) -> tuple[Instruction, str | None]:
+        return list(self._sites)[self.lefts[stamp]]
+
+    def knows(self, node: int, actors: Sequence[int], stamp: int, fence: int = 0) -> bool:
+        """Whether `node` has a later fact than `stamp` on any of `actors`; with `fence`, behind such a one."""
+        if node < stamp:
+            return False
+        search = self._searches.get((node, fence))
+        if search is None:
+            if len(self._searches) >= _REMEMBERED_SEARCHES:
+                self._searches = dict(list(self._searches.items())[_REMEMBERED_SEARCHES // 2 :])
+            search = self._searches[node, fence] = _Search(node, fence)
+        return search.has(actors, stamp) or self._extend(search, actors, stamp, fence)
+
+    def _extend(self, search: _Search, wanted: Sequence[int], stamp: int, fence: int) -> bool:
+        frontier, facts = search.frontier, search.facts
+        while frontier and -frontier[0] >> 1 >= stamp:
+            entry = -heapq.heappop(frontier)
+            if entry == search.latest:
+                continue
+            search.latest, node, counts = entry, entry >> 1, entry & 1
+            actor, left, right = self.actors[node], self.lefts[node], self.rights[node]
+            if right:
+                heapq.heappush(frontier, -(2 * right + counts))
+            if actor % ACTOR_KINDS == PROXY_FENCE:
+                if not counts and actor // ACTOR_KINDS & fence:
+                    heapq.heappush(frontier, -(2 * left + 1))
+                continue
+            if left:
+                heapq.heappush(frontier, -(2 * left + counts))
+            if counts and actor and facts.get(actor, 0) < node:
+                facts[actor] = node
+                if actor in wanted:
+                    return True
+            earlier = self._searches.get((node, 0 if counts else fence))
+            if earlier is not None and earlier.has(wanted, stamp):
+                for actor in wanted:
+                    facts[actor] = max(facts.get(actor, 0), earlier.facts.get(actor, 0))
+                return True
+        return False
+
+
+class _Search:
+    """A search from one node, newest first, that goes only as far back as questions have needed."""
+
+    __slots__ = ("facts", "frontier", "latest")
+
+    def __init__(self, node: int, fence: int) -> None:
+        # An entry is twice a node, plus one if its facts count, negated for the sake of the heap.
+        self.frontier = [-(2 * node + (not fence))]
+        self.facts: dict[int, int] = {}
+        self.latest = -1
+
+    def has(self, actors: Iterable[int], stamp: int) -> bool:
+        return any(self.facts.get(actor, 0) >= stamp for actor in actors)

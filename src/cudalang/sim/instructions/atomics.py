@@ -1,0 +1,76 @@
+"""atom and red."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cudalang.sim import taint
+from cudalang.sim.instructions.addresses import space_of
+from cudalang.sim.instructions.loads import element_type, mark_undefined, note_poll
+from cudalang.sim.instructions.registry import Handler, handles
+from cudalang.sim.operands import Instruction, items_of
+from cudalang.sim.records import SCOPE_FLAGS, Access
+from cudalang.sim.releases import Semantics, synchronize
+from cudalang.sim.threads import Threads
+from cudalang.sim.updates import OPERATIONS, Update
+
+
+@handles("atom", "red")
+def _atomic(instruction: Instruction) -> Handler:
+    operation, (ptx_type, width) = instruction.choose(OPERATIONS), element_type(instruction)
+    if operation is None or "async" in instruction.parts:
+        raise instruction.unsupported()
+    returns = instruction.parts[0] == "atom"
+    address, *sources = instruction.operands[returns:]
+    comparand = sources.pop(0) if operation == "cas" else None
+    space, semantics, size = space_of(instruction), Semantics(instruction), width // 8
+    items = items_of(sources[0])
+
+    def run(threads: Threads) -> None:
+        machine, access = threads.machine, threads.access(flags=SCOPE_FLAGS[semantics.scope])
+        values = threads.read_group(sources[0], ptx_type)
+        expected = None if comparand is None else threads.read(comparand, ptx_type)
+        origins, old = taint.origins_of(threads, items), np.empty_like(values)
+        turns = machine.grid.random.permutation(len(threads)) if machine.grid.random else None
+        places = machine.memory.locate(
+            space, threads.address(address), size * len(items), access, "atomic update"
+        )
+        if returns and len(places) == 1 and operation not in ("exch", "cas"):
+            initialized = places[0].buffer.initialized_at(places[0].offsets, size * len(items))
+            if initialized is not None:
+                mark_undefined(threads, items_of(instruction.operands[0]), initialized, places)
+        for place in places:
+            part, entries = place.part_of(access), place.of(np.arange(len(threads)))
+            place.buffer.prepare_write(place.offsets, part)
+            if origins is not None:
+                machine.memory.refuse_undefined(place, origins[entries].max(axis=1), part)
+            for index, row in enumerate(values):
+                update = Update(
+                    place._replace(offsets=place.offsets + index * size),
+                    operation,
+                    ptx_type,
+                    row[entries],
+                    None if expected is None else expected[entries],
+                    None if turns is None else turns[entries],
+                )
+                old[index, entries[update.order]] = update.before
+                if update.changed:
+                    machine.note_change()
+            offsets, lanes = place.offsets[update.order], part.lanes[update.order]
+            writes = (
+                np.ones(len(lanes), bool)
+                if expected is None
+                else update.before == expected[entries][update.order]
+            )
+            # It acquires before the check, so that what it acquires orders the update itself.
+            part.stamped()
+            synchronize(
+                machine, semantics, place.buffer, offsets, lanes, True, writes if writes.any() else None
+            )
+            place.buffer.check_write(place.offsets, Access.pieces(values.T[entries], len(entries)), part)
+            if returns:
+                note_poll(threads, place)
+        if returns:
+            threads.write_group(instruction.operands[0], old)
+
+    return run

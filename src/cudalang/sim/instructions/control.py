@@ -1,0 +1,63 @@
+"""Branches, exits, and the instructions that only affect timing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cudalang.errors import SimulationError
+from cudalang.sim.instructions.registry import Handler, handles
+from cudalang.sim.operands import Instruction
+from cudalang.sim.scheduler import STOP
+from cudalang.sim.threads import Threads
+
+
+@handles("bra")
+def _branch(instruction: Instruction) -> Handler:
+    return lambda threads: instruction.target
+
+
+@handles("loop")
+def _loop(instruction: Instruction) -> Handler:
+    return lambda threads: threads.machine.scheduler.loop_back(threads, instruction)
+
+
+@handles("exit")
+def _exit(instruction: Instruction) -> Handler:
+    def run(threads: Threads) -> object:
+        threads.machine.retire(threads.lanes)
+        return STOP
+
+    return run
+
+
+@handles("trap", "brkpt")
+def _trap(instruction: Instruction) -> Handler:
+    def run(threads: Threads) -> None:
+        raise threads.error(SimulationError, "the kernel trapped")
+
+    return run
+
+
+@handles("nanosleep")
+def _sleep(instruction: Instruction) -> Handler:
+    def run(threads: Threads) -> None:
+        threads.machine.grid.time += int(threads.read(instruction.operands[0], "u32").max())
+
+    return run
+
+
+# Launches run one after another and there is no cache, so these have nothing to do.
+@handles("prefetch", "prefetchu", "applypriority", "discard", "griddepcontrol", "pmevent")
+def _hint(instruction: Instruction) -> Handler:
+    return lambda threads: None
+
+
+@handles("setmaxnreg", converge=32)
+def _set_register_count(instruction: Instruction) -> Handler:
+    return lambda threads: None
+
+
+@handles("createpolicy")
+def _create_policy(instruction: Instruction) -> Handler:
+    policy = np.array([0x1000_0000_0000_0000], np.uint64)  # evict normally; policies are opaque
+    return lambda threads: threads.write(instruction.operands[0], policy)

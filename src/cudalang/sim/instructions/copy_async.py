@@ -1,0 +1,140 @@
+"""cp.async, and the groups of bulk copies."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from cudalang.sim.asynchronous import PendingWork
+from cudalang.sim.buffers import fault
+from cudalang.sim.history import COPIES
+from cudalang.sim.instructions.mbarrier import find_mbarriers
+from cudalang.sim.instructions.registry import Handler, handles
+from cudalang.sim.machine import Machine
+from cudalang.sim.mbarriers import Mbarrier
+from cudalang.sim.operands import Array, Instruction, Register
+from cudalang.sim.records import BY_COPY, Access
+from cudalang.sim.threads import Threads
+
+_WHAT = "asynchronous copy"
+
+
+class _Copies:
+    """What one cp.async instruction has started, in each of its lanes."""
+
+    def __init__(self, access: Access, offsets: Array, pieces: Array) -> None:
+        self._access, self._offsets, self._pieces = access, offsets, pieces
+        self.in_flight = np.ones(len(offsets), bool)
+
+    def land(self, lanes: Array) -> Array:
+        """Store the data of those of `lanes` that have some in flight, and return their entries."""
+        machine, own = self._access.machine, self._access.lanes
+        entries = np.minimum(own.searchsorted(lanes), len(own) - 1)
+        entries = entries[(own[entries] == lanes) & self.in_flight[entries]]
+        if len(entries):
+            machine.memory.shared.scatter(self._offsets[entries], self._pieces[entries])
+            machine.note_change()
+            self.in_flight[entries] = False
+            if not self.in_flight.any():
+                del machine.state(_in_flight)[self]
+        return entries
+
+    def wait(self, lanes: Array, reads_only: bool) -> None:
+        machine, entries = self._access.machine, self.land(lanes)
+        if len(entries) < len(lanes):  # an mbarrier has had them land already
+            machine.ordering.acquire(
+                lanes, machine.history.add_many(machine.ordering.actors(lanes, COPIES), lanes * 0, 0)
+            )
+        if machine.memory.shared.shadow is not None and len(entries):
+            landing = Access(machine, self._access.instruction, self._access.lanes[entries])
+            landing.what = _WHAT
+            machine.memory.shared.shadow.rewrite(self._offsets[entries], self._pieces.itemsize, landing)
+
+
+def _in_flight(machine: Machine) -> dict[_Copies, None]:
+    return {}
+
+
+@handles("cp.async.ca", "cp.async.cg")
+def _copy(instruction: Instruction) -> Handler:
+    destination, source, size_operand, *rest = instruction.operands
+    size, rest = size_operand.value, rest[: len(rest) - ("L2::cache_hint" in instruction.parts)]
+
+    def source_sizes(threads: Threads) -> Array:
+        if rest and isinstance(rest[0], Register) and rest[0].width == 1:
+            return np.where(threads.read(rest[0], "pred"), 0, size)
+        return threads.read(rest[0] if rest else size_operand, "u32").astype(np.int64)
+
+    def run(threads: Threads) -> None:
+        machine, sizes, addresses = threads.machine, source_sizes(threads), threads.address(source)
+        access, data = threads.access(flags=BY_COPY), np.zeros((len(threads), size), np.uint8)
+        access.what = _WHAT
+        if (sizes > size).any():
+            raise fault(
+                access, sizes.argmax(), f"source_bytes is {sizes.max()}, but the copy has only {size} bytes"
+            )
+        if (misaligned := (addresses % size != 0) & (sizes > 0)).any():
+            raise fault(access, misaligned.argmax(), f"misaligned read of {size} bytes in global memory")
+        if (whole := sizes == size).any():
+            data[whole] = threads.load("global", addresses[whole], size, threads.lanes[whole])
+        rows, columns = np.nonzero(np.arange(size) < (sizes % size)[:, None]) if not whole.all() else ((), ())
+        if len(rows):
+            data[rows, columns] = threads.load("global", addresses[rows] + columns, 1, threads.lanes[rows])[
+                :, 0
+            ]
+        [place] = machine.memory.locate("shared", threads.address(destination), size, access, "write")
+        pieces = Access.pieces(data, len(data))
+        place.buffer.check_write(place.offsets, pieces, access)
+        copies = _Copies(access, place.offsets, pieces)
+        machine.state(_in_flight)[copies] = None
+        machine.state(PendingWork).join("copy", copies, threads.lanes)
+
+    return run
+
+
+@handles("cp.async.commit_group", "cp.async.bulk.commit_group")
+def _commit(instruction: Instruction) -> Handler:
+    return lambda threads: threads.commit_group(instruction.choose(("bulk",), "copy"))
+
+
+@handles("cp.async.wait_group", "cp.async.bulk.wait_group")
+def _wait(instruction: Instruction) -> Handler:
+    name, pending = instruction.choose(("bulk",), "copy"), instruction.operands[0].value
+    return lambda threads: threads.wait_group(name, pending, "read" in instruction.parts)
+
+
+@handles("cp.async.wait_all")
+def _wait_for_all(instruction: Instruction) -> Handler:
+    def run(threads: Threads) -> None:
+        threads.commit_group("copy")
+        threads.wait_group("copy", 0)
+
+    return run
+
+
+@handles("cp.async.mbarrier.arrive")
+def _arrive_when_landed(instruction: Instruction) -> Handler:
+    def land(barrier: Mbarrier, earlier: list[_Copies], node: int, access: Access) -> None:
+        for copies in earlier:
+            copies.land(access.lanes)
+        remaining = len(access.lanes)
+        while remaining:
+            barrier.released = access.machine.history.join(node, barrier.released)
+            count = min(remaining, barrier.pending or remaining)
+            barrier.arrive(count, access)
+            remaining -= count
+
+    def run(threads: Threads) -> None:
+        machine = threads.machine
+        for barrier, entries in find_mbarriers(threads):
+            lanes = threads.lanes[entries]
+            if "noinc" not in instruction.parts:
+                barrier.pending += len(lanes)
+            facts = machine.history.chain(
+                lanes == lanes[0], machine.ordering.actors(lanes, COPIES), lanes * 0
+            )
+            earlier, access = list(machine.state(_in_flight)), threads.access(lanes, BY_COPY)
+            barrier.in_flight.append(functools.partial(land, barrier, earlier, int(facts[-1]), access))
+
+    return run

@@ -1,0 +1,136 @@
+"""Loads and stores."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cudalang.sim import taint
+from cudalang.sim.buffers import Place
+from cudalang.sim.instructions.addresses import space_of
+from cudalang.sim.instructions.registry import Handler, handles
+from cudalang.sim.operands import (
+    DTYPE_OF_WIDTH,
+    Array,
+    Immediate,
+    Instruction,
+    Operand,
+    Register,
+    items_of,
+    width_of,
+)
+from cudalang.sim.records import SCOPE_FLAGS, Access, dtype_of_size
+from cudalang.sim.releases import Semantics, synchronize
+from cudalang.sim.threads import Threads, address_reader, assign, reader
+from cudalang.sim.waits import SPINNING, Explanation, Wait
+
+_STRONG = ("relaxed", "acquire", "release", "volatile")
+
+
+def element_type(instruction: Instruction) -> tuple[str, int]:
+    """The type among the modifiers, and its width."""
+    for part in reversed(instruction.parts):
+        if width := width_of(part):
+            return part, width
+    raise instruction.unsupported()
+
+
+def _space(instruction: Instruction, address: Operand) -> str:
+    space = space_of(instruction)
+    if space != "param":
+        return space
+    return "local" if isinstance(getattr(address, "base", None), Immediate) else "global"
+
+
+def _flags(instruction: Instruction, semantics: Semantics) -> int:
+    return SCOPE_FLAGS[semantics.scope] if instruction.choose(_STRONG) else 0
+
+
+def note_poll(threads: Threads, place: Place) -> None:
+    """The threads have read something that another may change, so they might be waiting for that."""
+    if threads.polled is not None and threads.polled.is_failure:
+        return
+    pollers = place.of(threads.lanes)
+
+    def explain(lanes: Array) -> list[Explanation]:
+        offset = int(place.offsets[min(np.searchsorted(pollers, lanes[0]), len(place.offsets) - 1)])
+        name = place.buffer.describe(offset)
+        return [
+            Explanation(
+                lanes, f"spinning on {name}", f"no thread writes the awaited value to {name}.", SPINNING
+            )
+        ]
+
+    threads.polled = Wait(threads.instruction, explain)
+
+
+def mark_undefined(
+    threads: Threads, results: tuple[Operand, ...], initialized: Array, places: list[Place]
+) -> None:
+    """A value is undefined if none of its bytes is initialised."""
+    flags = initialized.view(dtype_of_size(initialized.itemsize // len(results)))
+    if flags.dtype.kind != "u" or flags.all():
+        return
+    undefined = (flags == 0).reshape(-1, len(results))
+    row, column = divmod(int(undefined.argmax()), len(results))
+    offset = int(places[0].offsets[row if len(places) == 1 else 0]) + column * flags.itemsize
+    origin = threads.machine.history.stamp(threads.instruction, places[0].buffer.describe(offset))
+    for result, is_undefined in zip(results, undefined.T, strict=True):
+        if isinstance(result, Register):
+            taint.mark(threads, result.key, is_undefined * origin)
+
+
+@handles("ld", "ldu")
+def _load(instruction: Instruction) -> Handler:
+    results, address = items_of(instruction.operands[0]), instruction.operands[1]
+    (ptx_type, width), space, semantics = (
+        element_type(instruction),
+        _space(instruction, address),
+        Semantics(instruction),
+    )
+    size, dtype, signed = width // 8 * len(results), DTYPE_OF_WIDTH[width], ptx_type[0] == "s"
+    read_address, flags = address_reader(address), _flags(instruction, semantics)
+
+    def run(threads: Threads) -> None:
+        machine, registers, access = threads.machine, threads.registers, threads.access(flags=flags)
+        addresses = threads.spread(read_address(registers)) if flags else read_address(registers)
+        places = machine.memory.locate(space, addresses, size, access, "read")
+        pieces, initialized = machine.memory.load_from(places, size, access)
+        columns = (pieces,) if len(results) == 1 else pieces.view(dtype).reshape(-1, len(results)).T.copy()
+        for result, column in zip(results, columns, strict=True):
+            assign(registers, result, column, signed)
+        if initialized is not None:
+            mark_undefined(threads, results, initialized, places)
+        for place in places if flags else ():
+            synchronize(machine, semantics, place.buffer, place.offsets, place.of(threads.lanes), True, None)
+            note_poll(threads, place)
+
+    return run
+
+
+@handles("st")
+def _store(instruction: Instruction) -> Handler:
+    if "async" in instruction.parts or "bulk" in instruction.parts:
+        raise instruction.unsupported()
+    address, sources = instruction.operands[0], items_of(instruction.operands[1])
+    ptx_type, space, semantics = (
+        element_type(instruction)[0],
+        _space(instruction, address),
+        Semantics(instruction),
+    )
+    read_address, flags = address_reader(address), _flags(instruction, semantics)
+    readers = [reader(source, ptx_type) for source in sources]
+
+    def run(threads: Threads) -> None:
+        machine, access = threads.machine, threads.access(flags=flags)
+        columns = [threads.spread(read(threads.registers)) for read in readers]
+        pieces = Access.pieces(np.stack(columns, 1) if len(columns) > 1 else columns[0], len(threads))
+        addresses = threads.spread(read_address(threads.registers))
+        machine.memory.store(space, addresses, pieces, access, taint.origins_of(threads, sources))
+        for place in (
+            machine.memory.locate(space, addresses, pieces.itemsize, access, "write") if flags else ()
+        ):
+            order = np.argsort(place.offsets, kind="stable")
+            lanes, writes = place.of(threads.lanes)[order], np.ones(len(order), bool)
+            synchronize(machine, semantics, place.buffer, place.offsets[order], lanes, False, writes)
+
+    return run

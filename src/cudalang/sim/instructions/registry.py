@@ -1,0 +1,44 @@
+"""Finds the decoder of a mnemonic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from cudalang.sim.operands import Instruction
+
+if TYPE_CHECKING:
+    from cudalang.sim.threads import Threads
+
+# A handler returns None to go on to the next instruction, or what a method of `Threads` tells it to.
+Handler: TypeAlias = Callable[["Threads"], object]
+Decoder = TypeVar("Decoder", bound=Callable[[Instruction], Handler])
+
+_DECODERS: dict[str, tuple[Callable[[Instruction], Handler], int]] = {}
+
+
+def handles(*prefixes: str, converge: int = 1) -> Callable[[Decoder], Decoder]:
+    """Register a decoder. The empty prefix takes what no other does."""
+
+    def register(decoder: Decoder) -> Decoder:
+        _DECODERS.update(dict.fromkeys(prefixes, (decoder, converge)))
+        return decoder
+
+    return register
+
+
+def _decode(instruction: Instruction) -> Handler:
+    prefixes = (".".join(instruction.parts[:count]) for count in range(len(instruction.parts), -1, -1))
+    decoder, converge = next(_DECODERS[prefix] for prefix in prefixes if prefix in _DECODERS)
+    handler = decoder(instruction)
+    if converge == 1:
+        return handler
+    return lambda threads: threads.machine.scheduler.converge(threads, converge) or handler(threads)
+
+
+def decode_on_first_use(instruction: Instruction) -> None:
+    def run(threads: Threads) -> object:
+        instruction.run = _decode(instruction)
+        return instruction.run(threads)
+
+    instruction.run = run

@@ -1,0 +1,282 @@
+"""Instructions that the lanes named in a mask execute together, though perhaps at different places in the code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cudalang.errors import SimulationError
+from cudalang.sim import taint
+from cudalang.sim.buffers import poisoned
+from cudalang.sim.history import run_starts
+from cudalang.sim.instructions.registry import Handler, handles
+from cudalang.sim.machine import Machine
+from cudalang.sim.operands import Array, Instruction, Operand, Register, items_of
+from cudalang.sim.ordering import whole_warps
+from cudalang.sim.threads import Threads, assign, reader
+from cudalang.sim.waits import WARP_DIVERGED, Explanation, Wait, number_ranges
+
+_FULL = 0xFFFFFFFF
+
+
+class Teams:
+    """Lanes, grouped by warp and mask."""
+
+    def __init__(self, machine: Machine, lanes: Array, masks: Array) -> None:
+        self.machine, self.lanes, self.masks = machine, lanes, masks
+        self.are_whole_warps = bool((masks == _FULL).all()) and whole_warps(lanes)
+        if not self.are_whole_warps:
+            keys = lanes >> 5 << 32 | masks
+            self.order = np.argsort(keys, kind="stable")
+            self.starts = run_starts(keys[self.order])
+
+    @property
+    def bits(self) -> Array:
+        return np.left_shift(1, self.lanes & 31).astype(np.uint32)
+
+    def reduce(self, ufunc: np.ufunc, values: Array) -> Array:
+        """Each lane gets its team's result."""
+        if self.are_whole_warps:
+            totals: Array = ufunc.reduce(values.reshape(-1, 32), axis=1, dtype=values.dtype)
+            return totals.repeat(32)
+        totals = ufunc.reduceat(values[self.order], np.flatnonzero(self.starts), dtype=values.dtype)
+        results = np.empty_like(values)
+        results[self.order] = totals[self.starts.cumsum() - 1]
+        return results
+
+    def missing(self) -> Array:
+        """For each lane, the lanes of its mask that are neither here nor gone."""
+        live = np.packbits(self.machine.live.reshape(-1, 32)[self.lanes >> 5], axis=1, bitorder="little")
+        return np.array(self.masks & live.view(np.uint32)[:, 0] & ~self.reduce(np.bitwise_or, self.bits))
+
+
+Compute: TypeAlias = Callable[..., Sequence[Array]]  # from the teams and each source, to the results
+
+
+class _Meeting:
+    """Lanes that wait for the rest of their masks at one kind of instruction."""
+
+    def __init__(self, machine: Machine, compute: Compute, sources: list[Array]) -> None:
+        self._machine, self._compute = machine, compute
+        self._waiting = np.zeros(machine.lane_count, bool)
+        self._columns = [
+            np.zeros(machine.lane_count, source.dtype) for source in sources
+        ]  # the masks come first
+        self.results: list[Array] = []
+        machine.exit_listeners.append(lambda lanes: self.release_complete())
+
+    def arrive(self, lanes: Array, sources: list[Array]) -> None:
+        self._waiting[lanes] = True
+        for column, source in zip(self._columns, sources, strict=True):
+            column[lanes] = source
+
+    def _teams(self, lanes: Array) -> Teams:
+        return Teams(self._machine, lanes, self._columns[0][lanes])
+
+    def _missing(self, lanes: Array) -> Array:
+        teams = self._teams(lanes)
+        return np.zeros(len(lanes), np.uint32) if teams.are_whole_warps else teams.missing()
+
+    def release_complete(self) -> None:
+        lanes = np.flatnonzero(self._waiting)
+        if not len(lanes) or not len(lanes := lanes[self._missing(lanes) == 0]):
+            return
+        results = self._compute(self._teams(lanes), *(column[lanes] for column in self._columns[1:]))
+        self.results = self.results or [np.zeros(len(self._waiting), result.dtype) for result in results]
+        for column, result in zip(self.results, results, strict=True):
+            column[lanes] = result
+        self._waiting[lanes] = False
+        self._machine.scheduler.release(lanes)
+
+    def explain(self, lanes: Array) -> list[Explanation]:
+        waiting = np.flatnonzero(self._waiting)
+        missing = int(self._missing(waiting)[np.searchsorted(waiting, lanes[0])])
+        absent = number_ranges(np.flatnonzero(missing >> np.arange(32) & 1))
+        text = f"waiting for lanes {absent} of the warp, which mask {self._columns[0][lanes[0]]:#010x} names"
+        cause = "every lane in the mask must make the same call with the same mask."
+        return [Explanation(lanes, text, cause, WARP_DIVERGED)]
+
+
+def _meetings(machine: Machine) -> dict[str, _Meeting]:
+    return {}
+
+
+def _collective(
+    instruction: Instruction,
+    compute: Compute,
+    sources: Sequence[Callable[[Threads], Array]],
+    deliver: Callable[[Threads, Sequence[Array]], None] | None = None,
+) -> Handler:
+    """The mask is the last operand."""
+    read_mask = reader(instruction.operands[-1], "u32")
+
+    def write(threads: Threads, results: Sequence[Array]) -> None:
+        if results:
+            for operand, result in zip(items_of(instruction.operands[0]), results, strict=False):
+                assign(threads.registers, operand, result)
+        if deliver:
+            deliver(threads, results)
+
+    def run(threads: Threads) -> object:
+        machine, masks = threads.machine, read_mask(threads.registers)
+        teams, values = Teams(machine, threads.lanes, masks), [source(threads) for source in sources]
+        if not teams.are_whole_warps and not (named := teams.bits & masks).all():
+            at = named.argmin()
+            message = f"lane {threads.lanes[at] & 31} executes {instruction.parts[0]} with mask {threads.spread(masks)[at]:#010x}, which leaves it out"
+            raise threads.error(SimulationError, message, lane=threads.lanes[at])
+        if teams.are_whole_warps or not teams.missing().any():
+            write(threads, compute(teams, *values))
+            return None
+        meetings = machine.state(_meetings)
+        if instruction.mnemonic not in meetings:
+            meetings[instruction.mnemonic] = _Meeting(machine, compute, [masks, *values])
+        meeting = meetings[instruction.mnemonic]
+        meeting.arrive(threads.lanes, [masks, *values])
+        machine.note_change()
+        outcome = machine.scheduler.block(
+            threads,
+            Wait(instruction, meeting.explain),
+            lambda released: write(released, [column[released.lanes] for column in meeting.results]),
+        )
+        meeting.release_complete()
+        return outcome
+
+    return run
+
+
+def _source(operand: Operand, ptx_type: str, spread: bool = True) -> Callable[[Threads], Array]:
+    read = reader(operand, ptx_type)
+    return lambda threads: threads.spread(read(threads.registers)) if spread else read(threads.registers)
+
+
+@handles("shfl.sync")
+def _shuffle(instruction: Instruction) -> Handler:
+    mode, (results, value, lane, clamp, _) = instruction.parts[2], instruction.operands
+
+    def compute(
+        teams: Teams, values: Array, origins: Array, operands: Array, clamps: Array
+    ) -> Sequence[Array]:
+        # With the same operands everywhere, one warp's pattern serves for all.
+        periodic = teams.are_whole_warps and len(operands) == len(clamps) == 1
+        own = np.arange(32) if periodic else teams.lanes & 31
+        operands, clamps = operands.astype(np.int64) & 31, clamps.astype(np.int64)
+        segment = clamps >> 8 & 31
+        limit = own & segment | clamps & 31 & ~segment
+        wanted = {"up": own - operands, "down": own + operands, "bfly": own ^ operands}.get(mode)
+        wanted = own & segment | operands & ~segment if wanted is None else wanted
+        in_range = wanted >= limit if mode == "up" else wanted <= limit
+        wanted = np.where(in_range, wanted, own)
+        if periodic:
+            moved = [
+                column.reshape(-1, 32)[:, wanted].reshape(-1) if len(column) > 1 else column
+                for column in (values, origins)
+            ]
+            return moved[0], np.tile(in_range, len(values) // 32), moved[1]
+        sources = teams.lanes - own + wanted
+        positions = np.minimum(np.searchsorted(teams.lanes, sources), len(values) - 1)
+        present = (teams.lanes[positions] == sources) & (teams.masks >> wanted & 1 == 1)
+        taken = np.where(present, values[positions], poisoned(1, np.uint32))
+        return taken, in_range, np.broadcast_to(origins, values.shape)[positions] * present
+
+    def deliver(threads: Threads, outcome: Sequence[Array]) -> None:
+        if isinstance(result := items_of(results)[0], Register):
+            taint.mark(threads, result.key, outcome[2])
+
+    sources = [_source(value, "b32"), lambda threads: taint.origin_of(threads, value)]
+    return _collective(
+        instruction, compute, [*sources, _source(lane, "u32", False), _source(clamp, "u32", False)], deliver
+    )
+
+
+_VOTES: dict[str, Callable[[Teams, Array], Any]] = {
+    "all": lambda teams, votes: teams.reduce(np.logical_and, votes),
+    "any": lambda teams, votes: teams.reduce(np.logical_or, votes),
+    "uni": lambda teams, votes: teams.reduce(np.logical_and, votes) == teams.reduce(np.logical_or, votes),
+    "ballot": lambda teams, votes: teams.reduce(np.bitwise_or, teams.bits * votes),
+}
+
+
+@handles("vote.sync")
+def _vote(instruction: Instruction) -> Handler:
+    count = _VOTES[instruction.choose(_VOTES)]
+    return _collective(
+        instruction, lambda teams, votes: [count(teams, votes)], [_source(instruction.operands[1], "pred")]
+    )
+
+
+@handles("match")
+def _match(instruction: Instruction) -> Handler:
+    def compute(teams: Teams, values: Array) -> Sequence[Array]:
+        present = teams.reduce(np.bitwise_or, teams.bits)
+        order = np.lexsort((values, present, teams.lanes >> 5))
+        starts = run_starts(values[order], present[order], teams.lanes[order] >> 5)
+        alike = np.empty_like(present)
+        alike[order] = np.bitwise_or.reduceat(teams.bits[order], np.flatnonzero(starts))[starts.cumsum() - 1]
+        return [alike] if "any" in instruction.parts else [present * (alike == present), alike == present]
+
+    return _collective(instruction, compute, [_source(instruction.operands[1], instruction.parts[-1])])
+
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+@handles("redux.sync")
+def _reduce(instruction: Instruction) -> Handler:
+    ufunc, ptx_type = _REDUCTIONS[instruction.choose(_REDUCTIONS)], instruction.parts[-1]
+
+    def compute(teams: Teams, values: Array) -> Sequence[Array]:
+        return [
+            teams.reduce(ufunc, values.view(np.int32 if ptx_type == "s32" else np.uint32)).view(np.uint32)
+        ]
+
+    def compute_floats(teams: Teams, values: Array) -> Sequence[Array]:
+        bits = (values & 0x7FFFFFFF if "abs" in instruction.parts else values).view(np.int32)
+        is_nan = np.isnan(bits.view(np.float32))
+        ranks = bits ^ (bits >> 31 & 0x7FFFFFFF)  # these order as the floats do, with -0 below +0
+        best = teams.reduce(
+            ufunc, np.where(is_nan, np.int32(2**31 - 1 if ufunc is np.minimum else -(2**31)), ranks)
+        )
+        gives_nan = teams.reduce(np.logical_or if "NaN" in instruction.parts else np.logical_and, is_nan)
+        return [np.where(gives_nan, np.int32(0x7FFFFFFF), best ^ (best >> 31 & 0x7FFFFFFF)).view(np.uint32)]
+
+    source = _source(instruction.operands[1], ptx_type)
+    return _collective(instruction, compute_floats if ptx_type == "f32" else compute, [source])
+
+
+@handles("elect.sync")
+def _elect(instruction: Instruction) -> Handler:
+    def compute(teams: Teams) -> Sequence[Array]:
+        leaders = teams.reduce(np.minimum, teams.lanes)
+        return (leaders & 31).astype(np.uint32), leaders == teams.lanes
+
+    return _collective(instruction, compute, [])
+
+
+@handles("bar.warp.sync")
+def _synchronize(instruction: Instruction) -> Handler:
+    def compute(teams: Teams) -> Sequence[Array]:
+        if teams.are_whole_warps:
+            teams.machine.ordering.synchronize_warps(teams.lanes)
+        else:
+            teams.machine.ordering.synchronize_groups(teams.lanes[teams.order], teams.starts.cumsum())
+        return []
+
+    return _collective(instruction, compute, [])
+
+
+@handles("activemask")
+def _active_mask(instruction: Instruction) -> Handler:
+    def run(threads: Threads) -> None:
+        teams = Teams(threads.machine, threads.lanes, np.array([_FULL], np.uint32))
+        threads.write(instruction.operands[0], teams.reduce(np.bitwise_or, teams.bits))
+
+    return run

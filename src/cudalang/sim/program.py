@@ -1,0 +1,51 @@
+"""A kernel's PTX, made ready to run."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+
+from cudalang.sim.control_flow import arrange
+from cudalang.sim.instructions.registry import decode_on_first_use
+from cudalang.sim.linker import Linker
+from cudalang.sim.parser import parse
+
+_FAMILIES = (
+    *(f"instructions.{name}" for name in ("arithmetic", "addresses", "atomics", "barriers", "calls")),
+    *(f"instructions.{name}" for name in ("control", "copy_async", "fences", "loads", "mbarrier", "warp")),
+    *("copies", "tensor_cores", "tcgen05"),
+)
+for _family in _FAMILIES:
+    importlib.import_module(f"cudalang.sim.{_family}")
+
+_STRONG = {"relaxed", "acquire", "release", "volatile"}
+
+
+class Program:
+    def __init__(self, ptx: str, symbol: str, name: str) -> None:
+        linker = Linker(parse(ptx, name), symbol)
+        self.code = arrange(linker.code, linker.labels)
+        self.register_widths = linker.widths
+        self.local_bytes = linker.local_bytes + -linker.local_bytes % 32
+        self.variables = linker.variables
+        self.parameters = linker.parameters
+        for instruction in self.code:
+            decode_on_first_use(instruction)
+        forms = {instruction.parts for instruction in self.code}
+        strong = [
+            parts
+            for parts in forms
+            if parts[0] in ("atom", "red") or (parts[0] in ("ld", "st") and _STRONG.intersection(parts))
+        ]
+        fences = [parts for parts in forms if parts[0] in ("fence", "membar")]
+        self.blocks_can_communicate = any(
+            not any(part.startswith("shared") for part in parts) for parts in strong
+        )
+        self.cancels_clusters = any(parts[0] == "clusterlaunchcontrol" for parts in forms)
+        self.has_fences = any(part.startswith(("fence", "membar")) for parts in forms for part in parts[:2])
+        self.scopes = {part for parts in strong + fences for part in parts if part in ("cta", "cluster")}
+
+
+@functools.lru_cache(maxsize=64)
+def load_program(ptx: str, symbol: str, name: str) -> Program:
+    return Program(ptx, symbol, name)

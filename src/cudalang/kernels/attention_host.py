@@ -14,6 +14,7 @@ from cudalang.kernels.attention_kernel import Config, Schedule, attention_kernel
 
 _DTYPES = (cl.bfloat16, cl.float16)
 _DIMS = (64, 128)
+_MOST_ROWS = 2**30
 _SMALLEST_SCALE = 1e-30  # as good as zero, but keeps a hidden key's score at minus infinity
 
 
@@ -55,9 +56,16 @@ def attention(
     if 0 in queries.shape:
         return out
     host.refuse_overlap("attention", result, q=queries, k=keys, v=values)
-    config = Config(dim, bool(causal), negate=scale < 0)
-    _launch(stream, device, q, k, v, out, abs(float(scale)), config)
-    return out
+    if keys.shape[2] == 0:
+        return _copied(None, out, result, stream)
+    q, k, v = (
+        array if _suits_tma(found) else _copied(array, _like(array, found, stream), found, stream)
+        for array, found in ((q, queries), (k, keys), (v, values))
+    )
+    target = out if _suits_tma(result) else _like(out, result, stream)
+    config = Config(dim, bool(causal), negate=bool(scale < 0))
+    _launch(stream, device, q, k, v, target, abs(float(scale)), config)
+    return out if target is out else _copied(target, out, result, stream)
 
 
 def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
@@ -66,13 +74,16 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
         "the batch and dim of 'q' and 'k' must agree": q[::3] == k[::3],
         "dim must be 64 or 128": q[3] in _DIMS,
         "the key heads must divide the heads": q[1] % k[1] == 0 if k[1] else q[1] == 0,
+        f"there may be {_MOST_ROWS:,} rows of queries or keys": max(math.prod(q[:3]), k[2]) <= _MOST_ROWS,
     }
     for rule, holds in rules.items():
         if not holds:
             raise cl.InvalidValueError(f"attention: {rule}, but q is {q}, k is {k} and v is {v}")
 
 
-def _launch(stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: Any, scale: float, config: Config) -> None:
+def _launch(
+    stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: Any, scale: float, config: Config
+) -> None:
     batch, heads, length, dim = q.shape
     tiles = cl.cdiv(length, config.rows)
     count = batch * heads * tiles
@@ -81,4 +92,38 @@ def _launch(stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: 
     pieces = cl.cdiv(count, 2) if config.causal and config.paired else count
     clusters = min(pieces, device.multiprocessor_count // config.cluster) if config.persistent else pieces
     scale = max(scale * math.log2(math.e), _SMALLEST_SCALE)
-    cl.launch(stream, clusters * config.cluster, None, attention_kernel, (q, k, v, out, scale, schedule, config))
+    cl.launch(
+        stream, clusters * config.cluster, None, attention_kernel, (q, k, v, out, scale, schedule, config)
+    )
+
+
+def _suits_tma(array: ArrayArgument) -> bool:
+    """Broadcast axes do, and the stride of an axis of length 1 is never used."""
+    steps = [
+        stride * array.dtype.itemsize
+        for size, stride in zip(array.shape[:3], array.strides, strict=False)
+        if size > 1
+    ]
+    return array.strides[3] == 1 and all(
+        at >= 0 and at % host.ALIGNMENT == 0 for at in (array.address, *steps)
+    )
+
+
+def _like(array: Any, found: ArrayArgument, stream: Any) -> Any:
+    return host.empty("attention", array, found.shape, found.dtype, stream)
+
+
+def _copied(source: Any, destination: Any, found: ArrayArgument, stream: Any) -> Any:
+    """The destination, filled from the source, or with zeros if that is None."""
+    cl.launch(stream, cl.cdiv(math.prod(found.shape[:3]), 8), (32, 8), _copy_rows, (source, destination))
+    return destination
+
+
+@cl.kernel
+def _copy_rows(source: Any, destination: Any) -> None:
+    batches, heads, length, dim = destination.shape
+    index, row = divmod(cl.block_index(0) * cl.thread_count(1) + cl.thread_index(1), length)
+    batch, head = divmod(index, heads)
+    if batch < batches:
+        for column in range(cl.thread_index(0), dim, cl.thread_count(0)):
+            destination[batch, head, row, column] = 0 if source is None else source[batch, head, row, column]

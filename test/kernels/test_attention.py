@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+
+import cudalang as cl
+from cudalang.kernels import attention
+from support import array
+
+pytestmark = [
+    pytest.mark.needs("sm_90a"),
+    pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning"),
+]
+BF16, FP16 = cl.bfloat16, cl.float16
+
+
+def operands(queries, keys, dim=64, dtype=BF16, heads=1, key_heads=1, batch=1):
+    random = np.random.default_rng(queries * keys + dim)
+    sizes = (heads, queries), (key_heads, keys), (key_heads, keys)
+    return [array(random.normal(size=(batch, *size, dim)), dtype) for size in sizes]
+
+
+def assert_attends(out, q, k, v, causal=False, scale=None):
+    """Rounding the weights and rounding the result each cost half a unit of the weighted magnitudes."""
+    assert out.dtype == q.dtype
+    epsilon = 2.0**-10 if q.dtype == np.float16 else 2.0**-7
+    q, k, v = (x.astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+    np.testing.assert_array_less(abs(out.astype(np.float64) - weights @ v), epsilon * weights @ abs(v) + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dim", "causal", "dtype"), [(64, False, BF16), (64, True, BF16), (128, False, BF16), (128, True, FP16)]
+)
+def test_lengths_on_and_off_the_tiles(dim, causal, dtype):
+    for lengths in (1, 1), (256, 256), (70, 400), (330, 129):
+        q, k, v = operands(*lengths, dim, dtype)
+        assert_attends(attention(q, k, v, causal), q, k, v, causal)
+
+
+@pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
+def test_few_blocks_take_many_tiles_in_any_interleaving(dim, causal):
+    for seed, heads, length in (1, 3, 390), (2, 4, 140), (3, 5, 60):
+        q, k, v = operands(length, length, dim, heads=heads)
+        simulator = cl.Simulator("sm_90a", seed=seed, multiprocessor_count=2)
+        assert_attends(attention(q, k, v, causal, stream=simulator), q, k, v, causal)
+
+
+def test_grouped_heads_in_transposed_views():
+    q, k, v = (
+        x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in operands(40, 50, heads=4, key_heads=2, batch=2)
+    )
+    surroundings = np.full((2, 42, 4, 80), 7, q.dtype)
+    out = surroundings[:, 1:41, :, 8:72].swapaxes(1, 2)
+    assert attention(q, k, v, out=out) is out
+    assert_attends(out, q, k, v)
+    out[:] = 7
+    assert (surroundings == 7).all()
+
+
+def test_views_that_tma_cannot_read_or_write():
+    q, k, v = operands(20, 30, 128, heads=2)
+    q, k, v = q[..., ::2], k[..., 1:65], np.broadcast_to(v[..., :64], (1, 2, 30, 64))
+    k = np.broadcast_to(k, v.shape)
+    out = np.zeros(q.shape, q.dtype)[:, :, ::-1]
+    assert_attends(attention(q, k, v, out=out), q, k, v)
+
+
+@pytest.mark.parametrize(("dim", "causal", "dtype"), [(64, False, BF16), (128, True, FP16)])
+def test_scores_that_leap_between_blocks(dim, causal, dtype):
+    """Steps on both sides of what a weight can hold, up and down, and beyond float32's range."""
+    q, k, v = operands(390, 520, dim, dtype)
+    q[..., 0] = np.linspace(-30, 30, 390) ** 3 / 900
+    k[..., 0] = np.arange(520) // 100 * 32
+    assert_attends(attention(q, k, v, causal), q, k, v, causal)
+
+
+@pytest.mark.parametrize("scale", [0, 0.5, -0.3])
+def test_scale(scale):
+    q, k, v = operands(30, 200)
+    assert_attends(attention(q, k, v, scale=scale), q, k, v, scale=scale)
+
+
+def test_a_nan_spoils_only_its_own_row():
+    q, k, v = operands(30, 400)
+    q[0, 0, 3, 5] = np.nan
+    out = attention(q, k, v)
+    assert np.isnan(out[0, 0, 3].astype(np.float32)).all()
+    assert_attends(np.delete(out, 3, 2), np.delete(q, 3, 2), k, v)
+
+
+def test_empty_inputs():
+    assert attention(*operands(0, 5)).shape == (1, 1, 0, 64)
+    assert attention(*operands(3, 5, batch=0)).shape == (0, 1, 3, 64)
+    q, k, v = operands(3, 0)
+    assert not attention(q, k, v, out=np.ones_like(q)).any()
+
+
+def test_refusals():
+    q, k, v = operands(8, 8, heads=3, key_heads=3)
+    for error, message, arguments, options in [
+        (cl.TypeCheckingError, "'q' must hold", (q.astype(np.float32), k, v), {}),
+        (cl.TypeCheckingError, "'v' must hold bfloat16", (q, k, v.astype(np.float16)), {}),
+        (cl.InvalidValueError, "4 axes", (q[0], k, v), {}),
+        (cl.InvalidValueError, "one shape", (q, k, v[:, :, 1:]), {}),
+        (cl.InvalidValueError, "must agree", (q[..., :32], k, v), {}),
+        (cl.InvalidValueError, "64 or 128", operands(8, 8, 96), {}),
+        (cl.InvalidValueError, "must divide", (q, k[:, :2], v[:, :2]), {}),
+        (cl.InvalidValueError, "finite", (q, k, v), {"scale": float("nan")}),
+        (cl.InvalidValueError, "overlap 'k'", (q, k, v), {"out": k}),
+        (cl.UnsupportedFeatureError, "capability 9.0", (q, k, v), {"stream": cl.Simulator("sm_80")}),
+    ]:
+        with pytest.raises(error, match=message):
+            attention(*arguments, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_more_tiles_than_multiprocessors_against_torch(dim, causal):
+    for queries, keys in (1100, 1300), (4500, 4500):
+        q, k, v = (
+            torch.randn(3, length, heads, dim, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+            for length, heads in ((queries, 14), (keys, 2), (keys, 2))
+        )
+        q *= 4
+        exact = (x.float().repeat_interleave(14 // x.shape[1], 1) for x in (q, k, v))
+        expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=causal)
+        torch.testing.assert_close(attention(q, k, v, causal).float(), expected, atol=2**-6, rtol=2**-7)

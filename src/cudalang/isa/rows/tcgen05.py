@@ -166,7 +166,9 @@ MMA = Instruction(
     masked=FLAG,
     a_shift=FLAG,
     collector=_COLLECTOR_OPS,
-    scale_input_d={None: ANYWHERE, **dict.fromkeys(range(16), Gate(families=(100,)))},
+    scale_input_d={
+        shift: ANYWHERE if shift is None else Gate(families=(100,)) for shift in (None, *range(16))
+    },
 )
 
 

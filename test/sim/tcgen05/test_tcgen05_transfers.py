@@ -147,3 +147,9 @@ def test_shift(blocks):
         images.run(issue, [16 << 16])
     images.tensor[:, 64:95, 8:16] = images.tensor[:, 65:96, 8:16].copy()
     np.testing.assert_array_equal(result, images.tensor)
+
+
+def test_sixteen_lanes_are_one_half_of_a_quarter():
+    tensor, registers = np.zeros((128, 64), np.uint32), np.zeros((128, REGISTERS), np.uint32)
+    with pytest.raises(cl.MemoryAccessError, match="a multiple of 16, not 8"):
+        simulate(exchange, tensor, registers, "SHAPE_16X64B", False, 8)

@@ -72,6 +72,8 @@ class _WarpTransfer:
                 "Move the address with tcgen05_tmem_offset(…, lane_offset=cl.warp_index() % 4 * 32).",
                 MemoryAccessError,
             )
+        if first % (QUARTER // 2):
+            raise issuer.error(f"needs a lane that is a multiple of 16, not {first}", kind=MemoryAccessError)
 
 
 @handles("tcgen05.ld", converge=QUARTER)

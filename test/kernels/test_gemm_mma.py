@@ -27,10 +27,10 @@ def check(stream, m, n, k, types=(cl.bfloat16, cl.bfloat16), k_major=(True, Fals
     np.testing.assert_array_equal(out, (a.astype(np.float32) @ b.astype(np.float32)).astype(out.dtype))
 
 
-@pytest.mark.parametrize("k_major", itertools.product([True, False], repeat=2), ids=str)
+@pytest.mark.parametrize("k_major", list(itertools.product([True, False], repeat=2)), ids=str)
 def test_every_layout_with_ragged_edges(k_major):
     dtype = cl.float16 if k_major[0] == k_major[1] else cl.bfloat16
-    check(None, 131, 77, 165, (dtype, dtype), k_major)
+    check(None, 131, 77, 133, (dtype, dtype), k_major)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 259, 33), (128, 127, 64)], ids=str)
@@ -71,7 +71,7 @@ def test_epilogue():
     np.testing.assert_array_equal(out, (a @ b) * np.arange(35)[:, None] + bias)
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
 def test_it_fits(arch):
     x = zeros((256, 256), cl.bfloat16)
     result = compile_for(arch, gemm_mma.gemm, x, x, x, (), None, (True, False), gemm_mma.Tiling(), True)

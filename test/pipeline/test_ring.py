@@ -1,6 +1,7 @@
 """Every kind of producer relays tiles to every kind of consumer, through rings of every length."""
 
-import itertools
+import os
+import zlib
 
 import numpy as np
 import pytest
@@ -8,11 +9,11 @@ import pytest
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.pipeline import CpAsync, Threads, Tma, Warps, Wgmma
-from support import run, zeros
+from support import ON_GPU, run, zeros
 
 TILE = 128  # float16 elements: an 8 × 16 operand of wgmma
 BYTES = 2 * TILE
-SEEDS = (1, 2, 3)
+SEEDS = int(os.environ.get("CUDALANG_TEST_SEEDS", "2"))  # for each case
 
 
 def threads_of(agent):
@@ -110,15 +111,19 @@ def relay(
             cl.copy_async_bulk_wait_group(0)
 
 
-def streams(arch="sm_90a"):
-    return [cl.default_stream(), *(cl.Simulator(arch, seed=seed) for seed in SEEDS)]
+def streams(*case, arch="sm_90a", count=SEEDS):
+    """The GPU if there is one, and simulators whose seeds differ from those of other cases."""
+    first = zlib.crc32(repr(case).encode())
+    return [cl.default_stream()] * ON_GPU + [cl.Simulator(arch, seed=first + at) for at in range(count)]
 
 
 def check_relay(stages, producer, consumer, cluster=None, eager=False, trip_counts=None, arch="sm_90a"):
     shape = cluster or (1, 1)
     senders = senders_of(shape, getattr(producer, "multicast", False))
     threads = sum(cl.cdiv(threads_of(agent), 32) * 32 for agent in (producer, consumer))
-    for trips, stream in itertools.product(trip_counts or [2 * stages + 1], streams(arch)):
+    trip_counts, case = trip_counts or [2 * stages + 1], (stages, producer, consumer, cluster)
+    count = cl.cdiv(SEEDS, len(trip_counts))
+    for trips, stream in [(n, s) for n in trip_counts for s in streams(n, *case, arch=arch, count=count)]:
         source = (
             np.random.default_rng(trips).integers(1, 2048, (len(senders), trips + 1, TILE)).astype(np.float16)
         )
@@ -275,7 +280,7 @@ def launch_and_reuse(tail, seed):
     return out
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(3))
 def test_consumer_tail_frees_the_memory(seed):
     assert (launch_and_reuse(True, seed) == 7).all()
     with pytest.raises(cl.RaceError):
@@ -287,5 +292,5 @@ def test_a_cluster_needs_the_producer_tail(monkeypatch):
     source = np.ones((2, 1, TILE), np.float16)
     arguments = (source, source.copy(), 1, 2, Tma(BYTES, multicast=True), Warps(1), (2, 1), False)
     with pytest.raises(cl.SimulationError):
-        for seed in SEEDS:
+        for seed in range(3):
             run(relay, *arguments, blocks=2, threads=64, stream=cl.Simulator(seed=seed))

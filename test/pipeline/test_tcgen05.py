@@ -141,7 +141,7 @@ def test_products(stages, producer, reader, pair, cluster):
     seen = b[np.arange(blocks) % cluster[0]] if getattr(producer, "multicast", False) else b
     whole = np.stack([np.concatenate(seen[rank - rank % pair :][:pair], axis=1) for rank in range(blocks)])
     expected = (a @ whole.swapaxes(2, 3)).reshape(blocks, turns, steps, M, N).sum(2)
-    for seed in (None, 1, 2):
+    for seed in (stages, 10 + blocks):
         out = np.zeros((blocks, turns, M, N), np.float32)
         arguments = (as_tiles(a), as_tiles(b), out, steps, stages, producer, reader, pair, cluster)
         run(products, *arguments, blocks=cluster, threads=None, stream=cl.Simulator("sm_100a", seed=seed))

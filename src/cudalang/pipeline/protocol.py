@@ -41,6 +41,8 @@ def plan_routes(producer: Any, consumer: Any, full_count: Any, empty_count: Any)
     _check_agents(producer, consumer)
     to_full = Route(1) if isinstance(producer, Tma) else _route(producer, consumer)
     to_empty = _route(consumer, producer)
+    if isinstance(producer, Tcgen05):  # loads from tensor memory have finished before the release
+        to_empty = replace(to_empty, scope="BLOCK")
     return _with_count(to_full, full_count, "full_count"), _with_count(to_empty, empty_count, "empty_count")
 
 
@@ -65,8 +67,7 @@ def _route(sender: Any, waiter: Any) -> Route:
             "the cluster's pairs of blocks straddle its rows", "Give the cluster an even size on axis 0."
         )
     # Cluster scope costs a fence, which only ordinary accesses to shared memory need.
-    orders_accesses = uses_threads(sender)
-    return Route(each * counts.pop(), masks, "CLUSTER" if orders_accesses else "BLOCK")
+    return Route(each * counts.pop(), masks, "CLUSTER" if uses_threads(sender) else "BLOCK")
 
 
 def _check_agents(producer: Any, consumer: Any) -> None:

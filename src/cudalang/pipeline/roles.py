@@ -64,7 +64,7 @@ def warp_roles(*warps: int) -> tuple[Role, ...]:
     cl.static_assert(
         all(type(count) is int and count > 0 for count in warps), "warps are positive compile-time ints"
     )
-    threads = cl.linear_thread_count()
+    threads: Any = cl.linear_thread_count()
     cl.static_assert(
         type(threads) is not int or threads >= sum(warps) * WARP,
         f"the roles need {sum(warps) * WARP} threads, but the block has {threads}",

@@ -62,9 +62,18 @@ class Operation:
                     self._pending.needing[block][self] = None
         return places, access
 
-    def read(self, space: str, addresses: Array, size: int) -> Array:
+    def read(self, space: str, addresses: Array, size: int, to_global: bool = False) -> Array:
+        return self._read(space, addresses, size, to_global)[0].view(np.uint8).reshape(-1, size)
+
+    def _read(self, space: str, addresses: Array, size: int, to_global: bool) -> tuple[Array, Array | None]:
         places, access = self._declare(space, addresses, size, "read")
-        return self.machine.memory.load_from(places, size, access)[0].view(np.uint8).reshape(-1, size)
+        pieces, initialized = self.machine.memory.load_from(places, size, access)
+        if to_global and initialized is not None and not initialized.view(np.uint8).all():
+            at, byte = divmod(int(initialized.view(np.uint8).argmin()), size)
+            source = places[0].buffer.describe(int(places[0].offsets[at]) + byte)
+            error = fault(access, at, f"{source} is uninitialised, and is copied to global memory")
+            self.machine.memory.undefined_use = self.machine.memory.undefined_use or error
+        return pieces, initialized
 
     def write(self, space: str, addresses: Array, data: Array, now: bool = False) -> None:
         if np.size(addresses):
@@ -92,12 +101,7 @@ class Operation:
     ) -> None:
         if not np.size(to_addresses):
             return
-        places, access = self._declare(from_space, from_addresses, size, "read")
-        pieces, initialized = self.machine.memory.load_from(places, size, access)
-        if to_space == "global" and initialized is not None and not initialized.view(np.uint8).all():
-            at, byte = divmod(int(initialized.view(np.uint8).argmin()), size)
-            source = places[0].buffer.describe(int(places[0].offsets[at]) + byte)
-            raise fault(access, at, f"{source} is uninitialised, and is copied to global memory")
+        pieces, initialized = self._read(from_space, from_addresses, size, to_space == "global")
         self._write(to_space, to_addresses, pieces, initialized, False)
 
     def reduce(self, space: str, addresses: Array, bits: Array, operation: str, ptx_type: str) -> None:

@@ -19,7 +19,7 @@ from cudalang.sim.operands import Array, Instruction
 
 # An actor is its number times ACTOR_KINDS, plus its kind. An operation's number is the stamp of its access.
 ACTOR_KINDS = 8
-NOBODY, THREAD, WARP, BLOCK, COPIES, OPERATION, PROXY_FENCE = range(7)
+NOBODY, THREAD, WARP, BLOCK, COPIES, OPERATION, PROXY_FENCE, ATOMICS = range(8)
 # The number of a PROXY_FENCE is a set of these. Its left parent is what has passed through the fence.
 FENCES_SHARED, FENCES_GLOBAL = 1, 2
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from cudalang.errors import MemoryAccessError
+from cudalang.errors import MemoryAccessError, RaceError, SimulationError
 from cudalang.sim.asynchronous import PendingWork
 from cudalang.sim.buffers import poisoned
 from cudalang.sim.memory import Memory
@@ -49,6 +49,10 @@ class Machine:
         try:
             self.scheduler.run(Threads(self, np.flatnonzero(self.live), 0))
             self.state(PendingWork).complete()
+            if self.memory.undefined_use:
+                raise self.memory.undefined_use
+        except SimulationError as error:
+            raise (error if isinstance(error, RaceError) else self.memory.undefined_use or error) from None
         finally:  # these are large, and must not wait for the collector of cycles
             self._registers.clear()
             self._states.clear()

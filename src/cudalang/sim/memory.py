@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cudalang.errors import MemoryAccessError
 from cudalang.sim.block_memory import BlockMemory, Extent, Layout, LocalMemory
 from cudalang.sim.buffers import Place, fault
 from cudalang.sim.global_memory import Region
@@ -25,13 +26,13 @@ WINDOWS = {"shared::cluster": 0x7000_0001 << WINDOW_SHIFT, "local": 0x7000_0003 
 _FIRST_WINDOW = 0x7000_0000 << WINDOW_SHIFT
 SPACES = {
     **{name: name for name in ("global", "shared", "shared::cluster", "local")},
-    **{
+
         "shared::cta": "shared",
         "const": "global",
         "param": "param",
         "param::entry": "param",
-        "param::func": "param",
-    },
+        "param::func": "param"
+    ,
 }
 
 
@@ -39,6 +40,8 @@ class Memory:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self.shared = BlockMemory(machine, "shared memory", machine.grid.shared_layout, FENCES_SHARED)
+        # The first use of an undefined value. It is reported last, since its cause may prove to be a race.
+        self.undefined_use: MemoryAccessError | None = None
         self._added: dict[str, BlockMemory] = {}
 
     @functools.cached_property
@@ -112,17 +115,17 @@ class Memory:
         for place in self.locate(space, addresses, pieces.itemsize, access, "write"):
             part, initialized = place.part_of(access), None
             if origins is not None:
-                self.refuse_undefined(place, place.of(origins).max(axis=1), part)
+                self.note_undefined(place, place.of(origins).max(axis=1), part)
                 flags = (place.of(origins) == 0).repeat(pieces.itemsize // origins.shape[1], axis=1)
                 initialized = Access.pieces(flags, len(flags))
             place.buffer.check_write(place.offsets, place.of(pieces), part)
             place.buffer.scatter(place.offsets, place.of(pieces), initialized)
 
-    def refuse_undefined(self, place: Place, origins: Array, access: Access) -> None:
-        if isinstance(place.buffer, Region) and origins.any():
+    def note_undefined(self, place: Place, origins: Array, access: Access) -> None:
+        if isinstance(place.buffer, Region) and origins.any() and self.undefined_use is None:
             at = int(np.flatnonzero(origins)[0])
             source, what = self._machine.history.site(int(origins[at]))
-            raise fault(
+            self.undefined_use = fault(
                 access,
                 at,
                 f"a value from uninitialised shared memory is written to {place.buffer.describe(int(place.offsets[at]))}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from cudalang.sim.history import (
     ACTOR_KINDS,
+    ATOMICS,
     BLOCK,
     COPIES,
     NOBODY,
@@ -24,6 +25,7 @@ from cudalang.sim.records import (
     BY_COPY,
     BY_THREAD,
     IDENTITY,
+    SCOPE,
     STAMP_SHIFT,
     THREAD_SHIFT,
     Access,
@@ -198,4 +200,5 @@ class Ordering:
             return ((record >> STAMP_SHIFT) * ACTOR_KINDS + OPERATION,)
         block = thread // self._machine.lanes_per_block
         groups = block * ACTOR_KINDS + BLOCK, (thread >> 5) * ACTOR_KINDS + WARP
-        return (*groups, thread * ACTOR_KINDS + THREAD) if by_thread else groups
+        kinds = (THREAD, ATOMICS) if record & SCOPE else (THREAD,)
+        return (*groups, *(thread * ACTOR_KINDS + kind for kind in kinds)) if by_thread else groups

@@ -43,6 +43,9 @@ class Program:
         )
         self.cancels_clusters = any(parts[0] == "clusterlaunchcontrol" for parts in forms)
         self.has_fences = any(part.startswith(("fence", "membar")) for parts in forms for part in parts[:2])
+        self.has_weaker_atomics = any(
+            {"ld": "acquire", "st": "release"}.get(parts[0], "acq_rel") not in parts for parts in strong
+        )
         self.scopes = {part for parts in strong + fences for part in parts if part in ("cta", "cluster")}
 
 

@@ -46,7 +46,10 @@ def _advice(earlier: int, later: int, machine: Machine) -> str:
         remedy = "Put cl.syncthreads() or an mbarrier between them"
     else:
         remedy = "Put cl.syncwarp() or cl.syncthreads() between them (shuffles and votes order no memory)"
-    return f"{remedy}, or make both accesses atomic."
+    can_be_atomic = (
+        later & AGENT == BY_THREAD and "tcgen05" not in machine.history.site(later >> STAMP_SHIFT)[0].parts
+    )
+    return remedy + (", or make both accesses atomic." if can_be_atomic else ".")
 
 
 def race(place: str, earlier: int, later: int, machine: Machine) -> RaceError:

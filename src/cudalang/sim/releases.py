@@ -9,7 +9,7 @@ import numpy as np
 
 from cudalang.sim.buffers import Buffer
 from cudalang.sim.global_memory import Region
-from cudalang.sim.history import NOBODY, THREAD, run_ends, run_starts
+from cudalang.sim.history import ATOMICS, THREAD, run_ends, run_starts
 from cudalang.sim.operands import Array, Instruction
 from cudalang.sim.ordering import SCOPES
 
@@ -27,16 +27,12 @@ class Semantics:
             order not in ("relaxed", "acquire"),
         )
         self.scope: str = instruction.choose(SCOPES, "gpu")
+        self.is_update = instruction.parts[0] in ("atom", "red")
+        self.reads = instruction.parts[0] in ("atom", "ld")
 
 
 def synchronize(
-    machine: Machine,
-    semantics: Semantics,
-    buffer: Buffer,
-    offsets: Array,
-    lanes: Array,
-    reads: bool,
-    writes: Array | None,
+    machine: Machine, semantics: Semantics, buffer: Buffer, offsets: Array, lanes: Array, writes: Array | None
 ) -> None:
     """The entries are in the order in which they took effect. `writes` marks those that wrote, if any did.
 
@@ -44,42 +40,60 @@ def synchronize(
     """
     if not machine.checks.races:
         return
-    ordering, history = machine.ordering, machine.history
-    narrowest = "gpu" if isinstance(buffer, Region) else "cluster" if machine.cluster_size > 1 else "cta"
-    acquired = []
-    for scope in SCOPES[: SCOPES.index(narrowest) + 1]:
-        if scope != narrowest and scope not in machine.program.scopes:
+    ordering, nothing = machine.ordering, np.zeros_like(lanes)
+    widest = "gpu" if isinstance(buffer, Region) else "cluster" if machine.cluster_size > 1 else "cta"
+    seen: list[tuple[str | None, Array]] = []  # with the scope of the fence that it still takes, if any
+    for scope in SCOPES[: SCOPES.index(widest) + 1]:
+        if scope != widest and scope not in machine.program.scopes:
             continue
-        in_reach = SCOPES.index(scope) <= SCOPES.index(semantics.scope)
-        heads = buffer.releases.setdefault(scope, {})
-        releases = writes is not None and semantics.releases and in_reach
-        if not (heads or releases or (writes is not None and ordering.fenced)):
-            continue
-        keys, order = offsets, np.arange(len(offsets))
-        if scope != narrowest:
+        in_reach, keys = SCOPES.index(scope) <= SCOPES.index(semantics.scope), offsets
+        if scope != widest:
             width = machine.lanes_per_block * (machine.cluster_size if scope == "cluster" else 1)
             keys = offsets + (lanes + machine.first_thread) // width * len(buffer.data)
-        if scope != narrowest or writes is None:
-            order = np.argsort(keys, kind="stable")
-        keys, members = keys[order], lanes[order]
-        starts = run_starts(keys)
-        distinct, runs = keys[starts].tolist(), starts.cumsum() - 1
-        before = np.fromiter(map(heads.get, distinct, itertools.repeat(0)), np.int64, len(distinct))
-        seen = before[runs]
-        if writes is not None:
-            actors = np.where(writes[order], ordering.actors(members, THREAD), NOBODY) * releases
-            carried = ordering.known if releases else ordering.fenced.get(scope)
-            lefts = np.zeros_like(members) if carried is None else carried[members] * writes[order]
-            if not reads or actors.any() or lefts.any():
-                # A store starts a new sequence of releases, where an update continues it.
-                nodes = history.chain(starts, actors, lefts, before if reads else 0)
-                heads.update(zip(distinct, nodes[run_ends(starts)].tolist(), strict=True))
-                seen = np.where(starts, seen, np.roll(nodes, 1))
-        if reads and seen.any():
-            in_lane_order = np.argsort(members, kind="stable")
-            acquired.append((scope, in_reach, members[in_lane_order], seen[in_lane_order]))
-    for scope, in_reach, members, seen in acquired:
-        if semantics.acquires and in_reach:
-            ordering.acquire(members, seen)
-        else:
-            ordering.observe(members, seen, scope)
+        released = None
+        if writes is not None and semantics.releases and in_reach:
+            released = ordering.actors(lanes, THREAD) * writes, ordering.known[lanes] * writes
+        elif writes is not None:
+            released = nothing, ordering.fenced[scope][lanes] * writes if ordering.fenced else nothing
+        nodes = _pass_on(machine, buffer.releases.setdefault(scope, {}), keys, released, semantics.is_update)
+        seen.append((None if semantics.acquires and in_reach else scope, nodes))
+    if machine.program.has_weaker_atomics:
+        # Whatever its order, a read comes after the atomic writes whose result it sees.
+        released = None if writes is None else (ordering.actors(lanes, ATOMICS) * writes, nothing)
+        seen.append(
+            (
+                None,
+                _pass_on(machine, buffer.releases.setdefault("", {}), offsets, released, semantics.is_update),
+            )
+        )
+    order = np.argsort(lanes, kind="stable")
+    for fence_scope, nodes in seen if semantics.reads else ():
+        if nodes.any() and fence_scope:
+            ordering.observe(lanes[order], nodes[order], fence_scope)
+        elif nodes.any():
+            ordering.acquire(lanes[order], nodes[order])
+
+
+def _pass_on(
+    machine: Machine,
+    heads: dict[int, int],
+    keys: Array,
+    released: tuple[Array, Array] | None,
+    is_update: bool,
+) -> Array:
+    """The node that each entry finds at its key, where it then adds the actor and node in `released`."""
+    adds = released is not None and any(map(np.any, released))
+    if not heads and not adds:
+        return np.zeros_like(keys)
+    order = np.argsort(keys, kind="stable")
+    starts = run_starts(keys[order])
+    distinct = keys[order][starts].tolist()
+    before = np.fromiter(map(heads.get, distinct, itertools.repeat(0)), np.int64, len(distinct))
+    found = before[starts.cumsum() - 1]
+    if released is not None and (adds or not is_update):
+        # A store starts a new sequence of releases, where an update continues it.
+        nodes = machine.history.chain(starts, released[0][order], released[1][order], before * is_update)
+        heads.update(zip(distinct, nodes[run_ends(starts)].tolist(), strict=True))
+        found = np.where(starts, found, np.roll(nodes, 1))
+    found[order] = found.copy()
+    return found

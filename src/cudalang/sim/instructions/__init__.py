@@ -40,7 +40,8 @@ pieces. Accesses that share one call must not overlap, unless they read.
 
 Operation: asynchronous work that one lane starts. Its accesses are checked as they are declared, against
 what that lane has synchronised with. They then conflict with every thread that has not waited for it.
-    read(space, addresses, size) -> uint8 (addresses, size)       the bytes as they are now
+    read(space, addresses, size, to_global=False) -> uint8 (addresses, size)     the bytes as they are now;
+                                                                  with `to_global` they must be initialised
     write(space, addresses, data, now=False)                      lands on completion, or at once
     copy(to_space, to_addresses, from_space, from_addresses, size)     also tracks uninitialised bytes
     reduce(space, addresses, bits, "add", "f32")                  atomic for each element, on completion

@@ -43,7 +43,7 @@ def _atomic(instruction: Instruction) -> Handler:
             part, entries = place.part_of(access), place.of(np.arange(len(threads)))
             place.buffer.prepare_write(place.offsets, part)
             if origins is not None:
-                machine.memory.refuse_undefined(place, origins[entries].max(axis=1), part)
+                machine.memory.note_undefined(place, origins[entries].max(axis=1), part)
             for index, row in enumerate(values):
                 update = Update(
                     place._replace(offsets=place.offsets + index * size),
@@ -64,9 +64,7 @@ def _atomic(instruction: Instruction) -> Handler:
             )
             # It acquires before the check, so that what it acquires orders the update itself.
             part.stamped()
-            synchronize(
-                machine, semantics, place.buffer, offsets, lanes, True, writes if writes.any() else None
-            )
+            synchronize(machine, semantics, place.buffer, offsets, lanes, writes if writes.any() else None)
             place.buffer.check_write(place.offsets, Access.pieces(values.T[entries], len(entries)), part)
             if returns:
                 note_poll(threads, place)

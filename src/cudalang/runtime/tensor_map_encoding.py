@@ -31,6 +31,13 @@ def _data_type(api: Any, layout: TileLayout) -> Any:
     return getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
 
 
+def _describe_failure(tensor_map: TensorMap) -> str:
+    return (
+        f"encoding a tensor map of shape {tensor_map.shape}, byte strides {tensor_map.byte_strides} "
+        f"and tiles of {tensor_map.layout.tile_shape} {tensor_map.layout.dtype} elements"
+    )
+
+
 def encode_tensor_map(tensor_map: TensorMap) -> bytes:
     api, layout, box = driver.api(), tensor_map.layout, tensor_map.layout.pixel_box
     array = (
@@ -59,7 +66,7 @@ def encode_tensor_map(tensor_map: TensorMap) -> bytes:
         encoded = api.cuTensorMapEncodeIm2col(
             *array, box.lower, box.upper, *layout.tile_shape, *traversal, *placement
         )
-    descriptor = driver.check(encoded, "encoding a tensor map")
+    descriptor = driver.check(encoded, _describe_failure(tensor_map) if encoded[0] else "")
     bits = bytearray(ctypes.string_at(descriptor.getPtr(), TENSOR_MAP_BYTES))
     start, end = tensor_map.array.byte_span()
     if end - start < _LARGE_ARRAY_BYTES and _driver_version() <= _LAST_FAULTY_DRIVER:

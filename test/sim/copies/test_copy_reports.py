@@ -125,3 +125,15 @@ def test_faults_between_blocks(fault, error, message):
 @pytest.mark.parametrize("check", [run_double_rows, run_share])
 def test_without_a_fault_there_is_no_report(check):
     check(None)
+
+
+@pytest.mark.parametrize("reduction", [None, "ADD"])
+def test_an_unwritten_tile_must_not_be_stored(reduction):
+    def kernel(out):
+        tile = cl.shared_array(8, cl.int32).pointer()
+        cl.copy_async_bulk_tensor_shared_to_global(tile, cl.tensor_map_tiled(out, 8), 0, reduction=reduction)
+        cl.copy_async_bulk_commit_group()
+        cl.copy_async_bulk_wait_group(0)
+
+    with pytest.raises(cl.MemoryAccessError, match=r"tile\[0\] in shared memory is uninitialised"):
+        run(kernel, zeros(8), stream=HOPPER)

@@ -35,7 +35,7 @@ def _copy(instruction: Instruction) -> Handler:
         operation, offsets = threads.start(lane, "bulk copy"), np.arange(0, count, GRANULE)
         if count and operator:
             ptx_type = instruction.choose(_TYPES)
-            data = operation.read(from_space, from_ + offsets, GRANULE)
+            data = operation.read(from_space, from_ + offsets, GRANULE, to_global=to_space == "global")
             reduce_pieces(operation, to_space, to + offsets, data, operator, ptx_type)
         elif count:
             operation.copy(to_space, to + offsets, from_space, from_ + offsets, GRANULE)

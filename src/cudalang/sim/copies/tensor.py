@@ -114,7 +114,7 @@ def _store(instruction: Instruction) -> Handler:
                     MemoryAccessError, f"TMA has no {operator} reduction of {dtype}", lane=lane
                 )
             if len(targets) and operator and ptx_type:
-                data = operation.read("shared", shared[inside], size)
+                data = operation.read("shared", shared[inside], size, to_global=True)
                 reduce_pieces(operation, "global", targets, data, operator, ptx_type)
             elif len(targets):
                 operation.copy("global", targets, "shared", shared[inside], size)

@@ -68,6 +68,7 @@ class LaunchPlan:
     block_in_cluster_count: Dim3 | None = None
     max_threads_per_block: int | None = None
     max_blocks_per_cluster: int | None = None
+    helper_threads: int = 0  # launched on axis 0 besides thread_count
     cooperative: bool = False  # whether it must be launched so
     refusal: str | None = None  # why the kernel, though it assembles, would fault if it were launched
 

@@ -69,7 +69,7 @@ def _for(ev: Evaluator, node: ast.For) -> None:
         iterable = LoopRange(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, LoopRange):
         bounds = ev.semantics.loop_bounds(iterable)
-        _with_else(ev, node, lambda on_break: _count(ev, node, bounds, iterable.unroll, on_break))
+        _with_else(ev, node, lambda on_break: _count(ev, node, bounds, iterable, on_break))
     else:
         items = operators.iterate(ev, iterable)
         _with_else(ev, node, lambda on_break: _unroll(ev, node, items, on_break))
@@ -79,17 +79,18 @@ def _count(
     ev: Evaluator,
     node: ast.For,
     bounds: tuple[Value, Value, Value],
-    unroll: int | None,
+    loop: LoopRange,
     on_break: Target | None,
 ) -> None:
     head = _loop_head(ev, node)
-    op = ev.ctx.append_structured("for", (*bounds, *head.initial), unroll=unroll)
+    op = ev.ctx.append_structured("for", (*bounds, *head.initial), unroll=loop.unroll)
     index = Value(bounds[0].dtype, op)
     facts.infer_induction(*bounds, index)
     op.regions[0].arguments.append(index)
 
     def body() -> None:
-        assign_to(ev, node.target, ev.semantics.wrap(index))
+        counter = ev.semantics.wrap(index)
+        assign_to(ev, node.target, counter if loop.bind is None else loop.bind(counter))
         _run_body(ev, node, on_break, head)
 
     _evaluate_iteration(ev, op, head, body)

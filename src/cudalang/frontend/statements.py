@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import operator
 
 from cudalang.errors import TypeCheckingError, UnsupportedSyntaxError
-from cudalang.frontend import calls, operators
+from cudalang.frontend import calls, native, operators
 from cudalang.frontend.assignment import assign_to, attribute_assignment_error
 from cudalang.frontend.evaluator import Evaluator, handles, immutable_error
 from cudalang.frontend.expressions import BINARY_OPERATORS, condition, make_closure
 from cudalang.frontend.scopes import Binding, Unusable
+from cudalang.ir.protocol import RuntimeValue
 
 
 @handles(ast.Pass)
@@ -42,6 +44,8 @@ def _augmented_assign(ev: Evaluator, node: ast.AugAssign) -> None:
         ev.locate(node)
         if (method := calls.special_method(ev, old, f"__i{name}__")) is not None:
             return calls.call(ev, method, old, operand)
+        if isinstance(old, RuntimeValue) and hasattr(old, f"__i{name}__"):
+            return native.run(getattr(operator, f"__i{name}__"), old, operand)
         if isinstance(old, list | dict | set):
             raise immutable_error(f"a {type(old).__name__}")
         return operators.binary(ev, name, old, operand)

@@ -100,6 +100,7 @@ class LaunchBounds:
     max_registers_per_thread: int | None = None
     min_blocks_per_sm: int | None = None
     cooperative: bool = False
+    helper_threads: int = 0  # of thread_count, those on axis 0 that the compiler added
     refusal: str | None = None  # why it must not be launched at all
 
 

@@ -87,6 +87,7 @@ class LoopRange:
     stop: Any
     step: Any
     unroll: int | None = None
+    bind: Callable[[Any], object] | None = None  # called in the body with the index; gives the target's value
 
 
 class TextField(NamedTuple):

@@ -25,12 +25,13 @@ from cudalang.ops.enums import RoundingMode
 from cudalang.ops.numeric import bits, conversion
 from cudalang.ops.values.array import Array
 from cudalang.ops.values.pointer import Pointer
+from cudalang.ops.values.token import ClusterLaunchControlToken
 from cudalang.ops.values.vector import Numeric, Vector
 
 
 def dtype_of(value: Numeric | Pointer | Array, /) -> DType:
     """The type of a scalar or pointer, or of the elements of a Vector or Array."""
-    if isinstance(value, Vector | Pointer | Array):
+    if isinstance(value, Vector | Pointer | Array | ClusterLaunchControlToken):
         return value.dtype
     operand = as_operand(value)
     if operand is None:

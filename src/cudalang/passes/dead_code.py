@@ -6,7 +6,7 @@ from cudalang.ir.dataflow import FOR_BOUNDS, carried_arguments, incoming_values
 from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
 from cudalang.isa.instruction import Effects
 
-_ALWAYS_KEPT = ("store", "inline_ptx", "trap", "assume")
+_ALWAYS_KEPT = ("store", "inline_ptx", "trap", "assume", "tile")
 
 
 def _has_effects(op: Operation) -> bool:
@@ -15,7 +15,9 @@ def _has_effects(op: Operation) -> bool:
     if op.opcode == "external":
         is_math = op.attributes["symbol"].startswith("__nv_")
         return not is_math or any(not operand.dtype.is_number for operand in op.operands)
-    return op.opcode in _ALWAYS_KEPT or (op.opcode == "shared" and op.attributes["dynamic"])
+    if op.opcode == "shared":
+        return bool(op.attributes["dynamic"] or op.attributes.get("kept"))
+    return op.opcode in _ALWAYS_KEPT
 
 
 def _is_control(op: Operation) -> bool:

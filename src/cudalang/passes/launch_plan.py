@@ -51,7 +51,8 @@ def plan_launch(
             "Pass the data in an array.",
             function.location,
         )
-    bounds = function.bounds
+    bounds, shape = function.bounds, function.bounds.thread_count
+    declared = shape and (shape[0] - bounds.helper_threads, shape[1], shape[2])
     return LaunchPlan(
         name=function.name,
         symbol=function.symbol,
@@ -64,7 +65,8 @@ def plan_launch(
         shared_regions=shared.regions,
         static_shared_bytes=shared.static_bytes,
         dynamic_shared_bytes=shared.dynamic_bytes,
-        thread_count=bounds.thread_count,
+        thread_count=declared,
+        helper_threads=bounds.helper_threads,
         block_in_cluster_count=bounds.block_in_cluster_count,
         max_blocks_per_cluster=bounds.max_blocks_per_cluster,
         cooperative=bounds.cooperative,

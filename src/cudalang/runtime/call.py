@@ -53,7 +53,7 @@ class Call(NamedTuple):
         with refusing(self.kernel):
             block = shapes.block_shape(thread_count, plan, self.compiled.resources.registers)
             cluster, preferred = shapes.cluster_shapes(cluster, preferred_cluster, plan, grid, target)
-        inputs = Inputs(self.values, grid, block)
+        inputs = Inputs(self.values, grid, (block[0] + plan.helper_threads, block[1], block[2]))
         dynamic_bytes = plan.check_shared_memory(inputs, self.properties.max_shared_memory_per_block)
         slot_values = [] if 0 in grid + block else plan.slot_values(inputs)
         return Launch(plan, inputs, slot_values, dynamic_bytes, cluster, preferred)

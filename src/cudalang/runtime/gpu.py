@@ -16,10 +16,9 @@ from cudalang.abi.launch import DeviceProperties, Launch
 from cudalang.abi.plan import LaunchPlan
 from cudalang.abi.tensor_map import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from cudalang.dtypes import DType
+from cudalang.runtime.shapes import PORTABLE_CLUSTER_SIZE
 from cudalang.runtime.tensor_map_encoding import encode_tensor_map
 from cudalang.target import TargetInfo, best_target
-
-_PORTABLE_CLUSTER_SIZE = 8
 
 
 @functools.cache
@@ -126,7 +125,7 @@ class LoadedKernel:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.inputs.thread_count
         config.sharedMemBytes, config.hStream = launch.dynamic_shared_bytes, stream
         shapes = (launch.block_in_cluster_count, launch.preferred_block_in_cluster_count)
-        if max(math.prod(shape or ()) for shape in shapes) > _PORTABLE_CLUSTER_SIZE:
+        if max(math.prod(shape or ()) for shape in shapes) > PORTABLE_CLUSTER_SIZE:
             self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         wanted = zip(
             _LAUNCH_ATTRIBUTES,

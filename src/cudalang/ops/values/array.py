@@ -23,7 +23,7 @@ Index = Integer | slice | tuple[Integer | slice, ...]
 class Array(RuntimeValue):
     """An array in global, shared or local memory. Fewer indices than axes, or slices, give a view."""
 
-    __slots__ = ("address", "extents", "index_dtype", "steps")
+    __slots__ = ("address", "extents", "index_dtype", "selection", "steps")
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
@@ -33,6 +33,7 @@ class Array(RuntimeValue):
         self.extents = tuple(extents)
         self.steps = tuple(steps)
         self.index_dtype = index_dtype  # of the extents and steps; it holds every element's offset
+        self.selection: tuple[Array, tuple[Any, ...]] | None = None  # a view's array and indices
 
     @property
     def dtype(self) -> DType:
@@ -70,6 +71,7 @@ class Array(RuntimeValue):
 
     def __getitem__(self, index: Index) -> Any:
         view = self._view(index)
+        view.selection = self, self._expand(index)
         return view if view.ndim else read(view.address)
 
     def __setitem__(self, index: Index, value: Real | Pointer) -> None:

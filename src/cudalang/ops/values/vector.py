@@ -229,6 +229,9 @@ def _expect_number_dtype(dtype: object) -> DType:
 
 def elementwise(function: Elementwise, *operands: object) -> Any:
     """Apply a function of scalars to scalars, or to each element of Vectors, with scalars broadcast."""
+    for operand in operands:
+        if isinstance(operand, Operators) and not isinstance(operand, Scalar | Vector):
+            return operand._apply(function, *operands)  # a container of its own kind, such as a tile
     lengths = {len(operand) for operand in operands if isinstance(operand, Vector)}
     if not lengths:
         return Scalar(function(*map(expect_number, operands)))

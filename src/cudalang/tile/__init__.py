@@ -1,0 +1,32 @@
+"""Lets a block work on whole tiles inside an ordinary kernel, mixed freely with per-thread code."""
+
+from cudalang.tile import lowering, program
+from cudalang.tile.allocation import barriers, fragment, shared, team, tensor_memory
+from cudalang.tile.layout import Layout
+from cudalang.tile.loops import parallel, pipelined
+from cudalang.tile.operations import clear, copy, fill, gemm, print_layout, reduce, tcgen05_gemm
+from cudalang.tile.values import Barrier, Fragment, SharedTile, TensorTile
+
+program.LOWERING.append(lowering.lower_tiles)
+
+__all__ = [
+    "Barrier",
+    "Fragment",
+    "Layout",
+    "SharedTile",
+    "TensorTile",
+    "barriers",
+    "clear",
+    "copy",
+    "fill",
+    "fragment",
+    "gemm",
+    "parallel",
+    "pipelined",
+    "print_layout",
+    "reduce",
+    "shared",
+    "tcgen05_gemm",
+    "team",
+    "tensor_memory",
+]

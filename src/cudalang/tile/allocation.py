@@ -1,0 +1,124 @@
+"""Making tiles and barriers, and choosing the threads that work on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cudalang as cl
+from cudalang.ir.context import current
+from cudalang.isa.gates import SM80, Gate
+from cudalang.ops.allocation import allocate_shared
+from cudalang.ops.arguments import expect_constant_int, expect_dtype, expect_flag, wrong_type, wrong_value
+from cudalang.ops.builtin import builtin
+from cudalang.pipeline import Role
+from cudalang.tile.buffers import WARP, WARPGROUP, BarrierBuffer, SharedBuffer, Team, TensorBuffer
+from cudalang.tile.layout import Layout, Shape
+from cudalang.tile.program import program
+from cudalang.tile.values import Barrier, Fragment, SharedTile, TensorTile
+
+TCGEN05 = Gate(families=(100, 110))
+
+
+def checked_shape(shape: object, most_axes: int) -> Shape:
+    extents = shape if isinstance(shape, tuple | list) else (shape,)
+    if not 1 <= len(extents) <= most_axes:
+        raise wrong_value(f"the shape must have 1 to {most_axes} axes, not {len(extents)}")
+    return tuple(expect_constant_int(extent, "shape", least=1) for extent in extents)
+
+
+def _element_type(dtype: object) -> cl.DType:
+    if not expect_dtype(dtype).is_number or expect_dtype(dtype).bitwidth < 8:
+        raise wrong_type("a number type of at least 8 bits", dtype, "dtype")
+    return expect_dtype(dtype)
+
+
+def require_pair(feature: str) -> None:
+    shape = current().function.bounds.block_in_cluster_count
+    if shape not in ((2, 1, 1), (1, 2, 1)):
+        raise wrong_value(
+            f"{feature} needs a cluster of (2, 1, 1) or (1, 2, 1), but the kernel declares {shape}",
+            "Declare it, as in @cl.kernel(block_in_cluster_count=2).",
+        )
+
+
+@builtin
+def fragment(shape: int | Sequence[int], dtype: cl.DType, *, layout: Layout | None = None) -> Fragment:
+    """A tile of one or two axes in the team's registers. Its `layout` follows from its uses unless given."""
+    extents, threads = checked_shape(shape, 2), program().team.size
+    if layout is not None and not isinstance(layout, Layout):
+        raise wrong_type("a tile.Layout", layout, "layout")
+    if layout is not None and (layout.shape, layout.thread_count) != (extents, threads):
+        raise wrong_value(
+            f"the layout spreads {layout.shape} over {layout.thread_count} threads, not {extents} over {threads}"
+        )
+    return Fragment.allocate(extents, _element_type(dtype), layout)
+
+
+@builtin
+def shared(shape: int | Sequence[int], dtype: cl.DType) -> SharedTile:
+    """A tile of one or two axes in shared memory; with three, a stack of tiles that `tiles[i]` picks from."""
+    extents = checked_shape(shape, 3)
+    stacked = len(extents) == 3
+    return SharedTile.of(
+        SharedBuffer(extents[stacked:], _element_type(dtype), extents[0] if stacked else 1), stacked
+    )
+
+
+@builtin
+def tensor_memory(shape: Sequence[int], dtype: cl.DType = cl.float32) -> TensorTile:
+    """A tile in tensor memory, or a stack of them. It is allocated when the kernel starts, and freed at its end."""
+    current().require(TCGEN05)
+    extents = checked_shape(shape, 3)
+    if dtype is not cl.float32:
+        raise wrong_type("float32", dtype, "dtype")
+    if len(extents) < 2 or extents[-2] % WARPGROUP or extents[-1] % 16:
+        raise wrong_value(f"the rows must be a multiple of {WARPGROUP} and the columns of 16, not {extents}")
+    stacked = len(extents) == 3
+    return TensorTile.of(TensorBuffer(extents[stacked:], dtype, extents[0] if stacked else 1), stacked)
+
+
+@builtin
+def barriers(count: int | None = None, *, arrivals: int = 1, cluster: bool = False) -> Barrier:
+    """One barrier, or an array of `count`, initialised when the kernel starts.
+
+    A phase completes after `arrivals` copies, commits or calls of `arrive`. With `cluster`, the two blocks
+    of a pair share the even one's barrier, and only that block waits on it; their two copies count as one.
+    """
+    current().require(SM80)
+    if expect_flag(cluster, "cluster"):
+        require_pair("a cluster barrier")
+    length = 1 if count is None else expect_constant_int(count, "count", least=1)
+    buffer = BarrierBuffer(
+        (),
+        cl.mbarrier,
+        length,
+        arrivals=expect_constant_int(arrivals, "arrivals", least=1),
+        in_leader=cluster,
+    )
+    buffer.memory = allocate_shared(length, cl.mbarrier)
+    buffer.memory.address.op.attributes["kept"] = True
+    return Barrier.of(buffer, count is not None)
+
+
+@dataclass(frozen=True)
+class _TeamScope:
+    team: Team
+    outer: Team
+
+    @builtin
+    def __enter__(self) -> None:
+        program().switch_team(self.team)
+
+    @builtin
+    def __exit__(self, *exception: object) -> None:
+        program().switch_team(self.outer)
+
+
+@builtin
+def team(role: Role) -> Any:
+    """In `with tile.team(role):`, only that role's threads execute the tile operations."""
+    if not isinstance(role, Role):
+        raise wrong_type("a role from pipeline.warp_roles", role, "role")
+    return _TeamScope(Team(role.first_warp * WARP, role.warps * WARP, role.barrier_id), program().team)

@@ -1,0 +1,64 @@
+"""Everything that is decided about a kernel's tiles before any code is emitted for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Function, Operation
+from cudalang.isa.gates import SM90
+from cudalang.tile import steps
+from cudalang.tile.copy_methods import choose_method
+from cudalang.tile.handles import resolve_handles
+from cudalang.tile.hazards import Hazards
+from cudalang.tile.inference import Inference
+from cudalang.tile.pipelining import Pipelining
+from cudalang.tile.program import Program, step_of
+from cudalang.tile.slicing import Structure
+from cudalang.tile.values import Fragment, SharedTile, TensorTile
+
+
+class Analysis:
+    def __init__(self, function: Function, tiles: Program) -> None:
+        self.tiles = tiles
+        self.steps = {op: step for op in function.body.walk() if (step := step_of(op)) is not None}
+        resolve_handles(function, tiles)
+        self.inference = Inference(function, tiles)
+        self._choose_swizzles()
+        self.methods: dict[Operation, str] = {}
+        for op, step in self.steps.items():
+            if isinstance(step, steps.Copy):
+                current().location = op.location
+                self.methods[op] = choose_method(step)
+        self._find_asynchronous_uses()
+        self.structure = Structure(function)
+        self.rings = Pipelining(function, self.structure, self.methods, self.inference.products).rings
+        self.ring_of = {op: ring for ring in self.rings for op in ring.copies}
+        self.hazards = Hazards(
+            function.body, {self.steps[op].destination.buffer for op in self.ring_of}, self.methods
+        )
+        self.own_barriers: dict[Operation, tuple[Any, Any]] = {}  # of operations that wait for themselves
+
+    def _choose_swizzles(self) -> None:
+        """A tile is swizzled if threads go down its columns: in a product, or in such a fragment's layout."""
+        for step in self.steps.values():
+            tiles = (*step.reads(), *step.writes())
+            layouts = [tile.buffer.layout for tile in tiles if isinstance(tile, Fragment)]
+            strided = any(
+                layout and any(digit.axis == 0 for digit in layout.threads[:2]) for layout in layouts
+            )
+            if isinstance(step, steps.Gemm) or strided or any(isinstance(tile, TensorTile) for tile in tiles):
+                for tile in tiles:
+                    if isinstance(tile, SharedTile):
+                        tile.buffer.swizzled = True
+
+    def _find_asynchronous_uses(self) -> None:
+        for op, step in self.steps.items():
+            product = self.inference.products.get(op)
+            by_tensor_cores = isinstance(step, steps.AsyncGemm) or (
+                product is not None and product.instruction != "mma_sync"
+            )
+            if current().supports(SM90) and (by_tensor_cores or self.methods.get(op) == "tma"):
+                for tile in (*step.reads(), *step.writes()):
+                    if isinstance(tile, SharedTile):
+                        tile.buffer.is_used_asynchronously = True

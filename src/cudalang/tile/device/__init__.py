@@ -1,0 +1,1 @@
+"""What tile operations expand to, written in the language."""

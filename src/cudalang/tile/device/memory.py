@@ -1,0 +1,175 @@
+"""Shared tiles and windows of arrays behind one interface: read or write a run of a row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import cudalang as cl
+from cudalang.tile.buffers import SharedBuffer
+from cudalang.tile.layout import Shape
+
+CHUNK = 16  # bytes in the widest access, and the unit that swizzles permute
+MAX_BOX = 256  # elements on an axis of one TMA copy
+_BANK_ROW = 128
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How a shared tile is arranged: in panels of `width` columns, one after another, as TMA writes them."""
+
+    rows: int
+    columns: int
+    itemsize: int
+    width: int
+    swizzled: bool
+
+    @staticmethod
+    @cl.static_def
+    def of(buffer: SharedBuffer) -> Panels:
+        (rows, columns), size = (1, *buffer.shape)[-2:], buffer.dtype.itemsize
+        span = math.gcd(columns * size, _BANK_ROW)
+        if buffer.swizzled and span > CHUNK and rows % 8 == 0:
+            return Panels(rows, columns, size, span // size, True)
+        width = math.gcd(columns, MAX_BOX)
+        is_split = columns > MAX_BOX and width * size % _BANK_ROW == 0
+        return Panels(rows, columns, size, width if is_split else columns, False)
+
+    @property
+    def span(self) -> int:
+        return self.width * self.itemsize
+
+    @property
+    def swizzle(self) -> str:
+        return f"SWIZZLE_{self.span}B" if self.swizzled else "SWIZZLE_NONE"
+
+    @property
+    def box_rows(self) -> int:
+        return self.rows if self.rows <= MAX_BOX else math.gcd(self.rows, MAX_BOX)
+
+    @property
+    def pitch(self) -> int:
+        """Elements from one tile of a stack to the next."""
+        size, alignment = (
+            self.rows * self.columns,
+            (8 * _BANK_ROW if self.swizzled else _BANK_ROW) // self.itemsize,
+        )
+        return size + -size % alignment
+
+    def offset(self, row: Any, column: Any) -> Any:
+        """Without the swizzle, as TMA and matrix descriptors count."""
+        return column // self.width * (self.rows * self.width) + row * self.width + column % self.width
+
+
+@dataclass(frozen=True)
+class SharedView:
+    start: Any
+    shape: Shape
+    panels: Panels
+    needs_fence: bool
+
+    @property
+    def dtype(self) -> Any:
+        return self.start.pointee_dtype
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.panels.width, CHUNK // self.panels.itemsize)
+
+    def pointer(self, at: tuple[Any, ...]) -> Any:
+        row, column, panels = (0, *at)[-2], at[-1], self.panels
+        if panels.swizzled:
+            column ^= row // (_BANK_ROW // panels.span) % (panels.span // CHUNK) * (CHUNK // panels.itemsize)
+        return self.start + panels.offset(row, column)
+
+    def is_whole(self) -> Any:
+        return True
+
+    def read(self, at: tuple[Any, ...], count: int, inside: bool = False) -> Any:
+        return cl.Vector(self.pointer(at).load(count=count, alignment=count * self.panels.itemsize))
+
+    def write(self, at: tuple[Any, ...], values: Any, inside: bool = False) -> None:
+        self.pointer(at).store(values.astype(self.dtype), alignment=len(values) * self.panels.itemsize)
+
+    def publish(self) -> None:
+        """After this thread's last write."""
+        if self.needs_fence:
+            cl.fence_proxy_bidirectional("ASYNC", restriction=cl.FenceRestriction.shared_block())
+
+
+@dataclass(frozen=True)
+class Window:
+    """The tile of `array` that starts at `origin` and spans `axes`. It may overhang the array."""
+
+    holds_values: ClassVar[bool] = True
+    array: Any
+    origin: tuple[Any, ...]
+    axes: tuple[int, ...]
+    shape: Shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    @property
+    def run(self) -> int:
+        return self.aligned_run()
+
+    @cl.static_def
+    def aligned_run(self) -> int:
+        """How many elements the facts about the array and the origin allow in one access."""
+        inner, array = self.axes[-1], self.array
+        if array.steps[inner].constant != 1:
+            return 1
+        others = [step.multiple for axis, step in enumerate(array.steps) if axis != inner]
+        in_elements = min(array.address.multiple, CHUNK) // array.dtype.itemsize
+        return max(math.gcd(in_elements, self.origin[inner].value.multiple, self.shape[-1], *others), 1)
+
+    def index(self, at: tuple[Any, ...]) -> tuple[Any, ...]:
+        moves = dict(zip(self.axes, at, strict=True))
+        return tuple(first + moves.get(axis, 0) for axis, first in enumerate(self.origin))
+
+    def contains(self, at: tuple[Any, ...], extents: Shape) -> Any:
+        spans = dict(zip(self.axes[::-1], extents[::-1], strict=False))
+        pairs = enumerate(zip(self.index(at), self.array.shape, strict=True))
+        return all([(index >= 0) & (index <= size - spans.get(axis, 1)) for axis, (index, size) in pairs])
+
+    def is_whole(self) -> Any:
+        return self.contains((0,) * len(self.shape), self.shape)
+
+    def pointer(self, at: tuple[Any, ...]) -> Any:
+        return self.array.pointer(self.index(at))
+
+    def read(self, at: tuple[Any, ...], count: int, inside: bool = False) -> Any:
+        if inside or self.contains(at, (count,)):
+            return cl.Vector(self.pointer(at).load(count=count, alignment=count * self.dtype.itemsize))
+        places = [moved(at, step) for step in range(count)]
+        return cl.Vector(*[self.pointer(place).load(mask=self.contains(place, (1,))) for place in places])
+
+    def write(self, at: tuple[Any, ...], values: Any, inside: bool = False) -> None:
+        values = values.astype(self.dtype)
+        if inside or self.contains(at, (len(values),)):
+            self.pointer(at).store(values, alignment=len(values) * self.dtype.itemsize)
+        elif len(values) > 1:
+            for step in cl.range(len(values) - 1, unroll=1):
+                if self.contains(moved(at, step), (1,)):
+                    self.pointer(moved(at, step)).store(values[step])
+
+    def publish(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A source whose every element is `value`."""
+
+    value: Any
+    run: int = CHUNK
+
+    def read(self, at: tuple[Any, ...], count: int, inside: bool = False) -> Any:
+        return cl.Vector.fill(self.value, count)
+
+
+def moved(at: tuple[Any, ...], columns: Any) -> tuple[Any, ...]:
+    return (*at[:-1], at[-1] + columns)

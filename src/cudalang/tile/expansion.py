@@ -1,0 +1,258 @@
+"""Emits the code of each tile operation, once layouts and memory are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cudalang as cl
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Operation, Value
+from cudalang.ops.values.vector import elementwise
+from cudalang.tile import steps
+from cudalang.tile.analysis import Analysis
+from cudalang.tile.buffers import FragmentBuffer, Team
+from cudalang.tile.device import copies, products, reductions, tensor_memory
+from cudalang.tile.device.memory import Panels, Repeated, SharedView, Window
+from cudalang.tile.layout import Layout
+from cudalang.tile.values import Fragment, SharedTile, TensorTile
+
+
+def run(function: Callable[..., Any], *arguments: Any) -> Any:
+    return current().call(function, *arguments)
+
+
+def layout_of(buffer: FragmentBuffer) -> Layout:
+    assert buffer.layout is not None
+    return buffer.layout
+
+
+def load(buffer: FragmentBuffer) -> Any:
+    """This thread's elements."""
+    if buffer.tensor_memory is not None:
+        return run(tensor_memory.load, buffer.team, buffer.tensor_memory.memory, layout_of(buffer))
+    return cl.Vector(buffer.memory.pointer().load(count=buffer.memory.shape[0]))
+
+
+def store(buffer: FragmentBuffer, values: Any) -> None:
+    if buffer.tensor_memory is not None:
+        run(tensor_memory.store, buffer.team, buffer.tensor_memory.memory, layout_of(buffer), values)
+    else:
+        buffer.memory.pointer().store(values.astype(buffer.dtype))
+
+
+def replicated_element(buffer: FragmentBuffer, indices: Sequence[Any]) -> cl.Pointer:
+    register, place = 0, 1
+    for size, axis, stride in layout_of(buffer).registers:
+        register, place = register + indices[axis or 0] // stride % size * place, place * size
+    pointer: cl.Pointer = buffer.memory.pointer() + register
+    return pointer
+
+
+def load_as(team: Team, buffer: FragmentBuffer, layout: Layout, axes: Sequence[int]) -> Any:
+    """For each register of `layout`, the element of `buffer` that goes with it."""
+    own, needed = layout_of(buffer), layout.projected(axes)
+    offsets = [tuple(offset[axis] for axis in axes) for offset in layout.offsets()]
+    if own.is_replicated and not needed.is_replicated:
+        first = needed.first_element(run(team.thread))
+        places = ([a + b for a, b in zip(first, offset, strict=True)] for offset in needed.offsets())
+        values = cl.Vector(*(replicated_element(buffer, place).load() for place in places))
+    else:
+        values = run(copies.change_layout, team, load(buffer), own, needed)
+    return copies.gather(values, needed, offsets)
+
+
+def view_of(tile: Any, stage: Any = None) -> Any:
+    """A shared tile or a window, as something that can be read and written."""
+    if not isinstance(tile, SharedTile):
+        return tile
+    buffer = tile.buffer
+    index = next(choice for choice in (stage, buffer.stage, tile.index) if choice is not None)
+    return SharedView(
+        buffer.memory.pointer(index), buffer.shape, Panels.of(buffer), buffer.is_used_asynchronously
+    )
+
+
+def _columns_of(tile: TensorTile) -> Any:
+    return tile.buffer.memory + tile.index * tile.buffer.columns
+
+
+def _tensor_layout(tile: TensorTile, team: Team) -> Layout:
+    layout = tensor_memory.layout_for(tile.shape, team)
+    if layout is None:
+        raise cl.TypeCheckingError(
+            "tensor memory is read and written by whole warpgroups, which split its columns evenly"
+        )
+    return layout
+
+
+def _write(team: Team, tile: Any, values: Any, layout: Layout) -> None:
+    if isinstance(tile, Fragment):
+        store(
+            tile.buffer,
+            run(copies.change_layout, team, values.astype(tile.dtype), layout, layout_of(tile.buffer)),
+        )
+    elif isinstance(tile, TensorTile):
+        wanted = _tensor_layout(tile, team)
+        run(
+            tensor_memory.store,
+            team,
+            _columns_of(tile),
+            wanted,
+            run(copies.change_layout, team, values, layout, wanted),
+        )
+    else:
+        run(copies.store_registers, team, values, layout, view_of(tile))
+
+
+def _register_layout(tile: Any, team: Team) -> Layout | None:
+    if isinstance(tile, Fragment):
+        return layout_of(tile.buffer)
+    return _tensor_layout(tile, team) if isinstance(tile, TensorTile) else None
+
+
+def _fill(found: Analysis, op: Operation, step: steps.Fill, team: Team) -> None:
+    if (layout := _register_layout(step.tile, team)) is None:
+        run(copies.copy_by_threads, team, Repeated(step.value), view_of(step.tile))
+    else:
+        _write(team, step.tile, cl.Vector.fill(step.value, len(layout.offsets())), layout)
+
+
+def _map(found: Analysis, op: Operation, step: steps.Map, team: Team) -> None:
+    layout = layout_of(step.result.buffer)
+    rank = len(layout.shape)
+    operands = [
+        load_as(team, x.buffer, layout, x.axes_in(rank)) if isinstance(x, Fragment) else x
+        for x in step.operands
+    ]
+    store(step.result.buffer, elementwise(step.function, *operands))
+
+
+def _copy(found: Analysis, op: Operation, step: steps.Copy, team: Team) -> None:
+    source, destination = step.source, step.destination
+    own, wanted = _register_layout(source, team), _register_layout(destination, team)
+    if isinstance(source, Fragment) and own is not None:
+        layout = wanted or own
+        _write(team, destination, load_as(team, source.buffer, layout, range(len(layout.shape))), layout)
+    elif own is not None:
+        _write(team, destination, run(tensor_memory.load, team, _columns_of(source), own), own)
+    elif wanted is not None:
+        _write(team, destination, run(copies.load_registers, team, view_of(source), wanted), wanted)
+    elif found.methods[op] != "tma":
+        by = copies.copy_with_cp_async if found.methods[op] == "cp_async" else copies.copy_by_threads
+        run(by, team, view_of(source), view_of(destination))
+    elif isinstance(destination, Window):
+        is_read = bool({destination.array.address.origin, None} & found.structure.read_arrays)
+        run(copies.store_with_tma, team, view_of(source), destination, is_read)
+    elif step.barrier is not None:
+        run(
+            copies.load_on_barrier,
+            team,
+            source,
+            view_of(destination),
+            step.barrier.pointer(),
+            step.barrier.buffer.in_leader,
+        )
+    else:
+        run(copies.load_on_barrier, team, source, view_of(destination), found.own_barriers[op][0])
+        run(copies.wait_for_next_phase, *found.own_barriers[op])
+
+
+def _reduce(found: Analysis, op: Operation, step: steps.Reduce, team: Team) -> Sequence[Value]:
+    layout, kept = layout_of(step.source.buffer), () if step.axis is None else (1 - step.axis,)
+    values = run(reductions.reduce_registers, team, load(step.source.buffer), layout, step.op, kept)
+    if step.result is None:
+        return [values.astype(step.source.dtype).elements[0]]
+    _write(team, step.result, values, layout.projected(kept))
+    return []
+
+
+def _operands(step: steps.Gemm) -> tuple[Any, products.Matrix]:
+    a = None if isinstance(step.a, Fragment) else products.Matrix(view_of(step.a), not step.transpose_a)
+    return a, products.Matrix(view_of(step.b), step.transpose_b)
+
+
+def _gemm(found: Analysis, op: Operation, step: steps.Gemm, team: Team) -> None:
+    (a, b), product, c = _operands(step), found.inference.products[op], step.c.buffer
+    accumulate = cl.bitwise_not(step.clear)
+    if product.instruction == "tcgen05":
+        barrier, phase = found.own_barriers[op]
+        run(team.sync)  # every thread has finished with the accumulator, and with the barrier's last phase
+        run(
+            products.start_tcgen05,
+            team,
+            a,
+            b,
+            c.tensor_memory.memory,
+            c.shape,
+            step.depth,
+            accumulate,
+            [barrier],
+            False,
+        )
+        run(copies.wait_for_next_phase, barrier, phase)
+        return
+    if a is None and product.operand_layout is not None:
+        a = load_as(team, step.a.buffer, product.operand_layout, (0, 1))
+    sums = None if step.clear.value.constant else load_as(team, c, product.layout, (0, 1))
+    sizes = product.layout, product.rows, product.columns, step.depth
+    if product.instruction == "wgmma":
+        sums = run(products.with_wgmma, team, a, b, sums, *sizes, accumulate)
+    else:
+        zeros = cl.Vector.fill(0.0, len(product.layout.offsets()))
+        sums = run(
+            products.with_mma_sync,
+            team,
+            a,
+            b,
+            zeros if sums is None else cl.where(step.clear, zeros, sums),
+            *sizes,
+        )
+    _write(team, step.c, sums, product.layout)
+
+
+def _async_gemm(found: Analysis, op: Operation, step: steps.AsyncGemm, team: Team) -> None:
+    signalled, accumulate = [barrier.pointer() for barrier in step.barriers], cl.bitwise_not(step.clear)
+    run(
+        products.start_tcgen05,
+        team,
+        *_operands(step),
+        _columns_of(step.c),
+        step.c.shape,
+        step.depth,
+        accumulate,
+        signalled,
+        step.paired,
+    )
+
+
+def element_pointer(step: steps.Read | steps.Write) -> Any:
+    if isinstance(step.tile, Fragment):
+        return replicated_element(step.tile.buffer, step.indices)
+    return run(view_of(step.tile).pointer, step.indices)
+
+
+def _write_element(found: Analysis, op: Operation, step: steps.Write, team: Team) -> None:
+    element_pointer(step).store(step.value)
+    if isinstance(step.tile, SharedTile):
+        run(view_of(step.tile).publish)
+
+
+def _print_layout(found: Analysis, op: Operation, step: steps.PrintLayout, team: Team) -> None:
+    buffer = step.fragment.buffer
+    why, where = buffer.reason
+    print(f"{buffer.label()}: {buffer.layout}, {why} ({where and where.brief()})")
+
+
+EXPANSIONS: dict[type, Callable[[Analysis, Operation, Any, Team], Sequence[Value] | None]] = {
+    steps.Allocate: lambda found, op, step, team: op.results,
+    steps.PrintLayout: _print_layout,
+    steps.Fill: _fill,
+    steps.Map: _map,
+    steps.Copy: _copy,
+    steps.Reduce: _reduce,
+    steps.Gemm: _gemm,
+    steps.AsyncGemm: _async_gemm,
+    steps.Read: lambda found, op, step, team: [element_pointer(step).load().value],
+    steps.Write: _write_element,
+}

@@ -1,0 +1,177 @@
+"""Which thread holds which element of a fragment."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cudalang as cl
+
+Shape = tuple[int, ...]
+
+
+class Digit(NamedTuple):
+    """One digit of a thread's or a register's number. Each of its `size` values moves `stride` along `axis`."""
+
+    size: int
+    axis: int | None = None  # None: its threads hold copies of the same elements
+    stride: int = 0
+
+
+def _simplified(digits: Iterable[Sequence[Any]]) -> tuple[Digit, ...]:
+    merged: list[Digit] = []
+    for size, axis, stride in (Digit(*digit) for digit in digits):
+        stride = 0 if axis is None else stride
+        if merged and merged[-1].axis == axis and merged[-1].size * merged[-1].stride == stride:
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * size)
+        elif size != 1:
+            merged.append(Digit(size, axis, stride))
+    return tuple(merged)
+
+
+@dataclass(frozen=True, init=False)
+class Layout:
+    """A thread's number and a register's are each written in mixed radix, lowest digit first.
+
+    The element in that register is the sum of all the digits' moves. Every element must be reached by
+    exactly one choice of the digits that have an axis.
+    """
+
+    shape: Shape
+    threads: tuple[Digit, ...]
+    registers: tuple[Digit, ...]
+
+    @cl.static_def
+    def __init__(
+        self, shape: Sequence[int], threads: Iterable[Sequence[Any]], registers: Iterable[Sequence[Any]]
+    ) -> None:
+        vars(self).update(shape=tuple(shape), threads=_simplified(threads), registers=_simplified(registers))
+        axes = range(len(self.shape))
+        if any(d.axis not in (*axes, None) or d.size < 1 for d in self.threads) or any(
+            d.axis not in axes for d in self.registers
+        ):
+            raise cl.InvalidValueError(
+                f"a layout's digit needs a positive size and an axis of the shape {self.shape}"
+            )
+        for axis, extent in enumerate(self.shape):
+            covered = 1
+            for digit in sorted(
+                (d for d in self.threads + self.registers if d.axis == axis), key=lambda d: d.stride
+            ):
+                covered = covered * digit.size if digit.stride == covered else 0
+            if covered != extent:
+                raise cl.InvalidValueError(
+                    f"the digits on axis {axis} do not reach each of its {extent} elements once"
+                )
+
+    @staticmethod
+    @cl.static_def
+    def replicated(shape: Sequence[int], threads: int) -> Layout:
+        """Every thread holds every element."""
+        return Layout(
+            shape, [(threads,)], [(extent, axis, 1) for axis, extent in reversed(list(enumerate(shape)))]
+        )
+
+    @staticmethod
+    @cl.static_def
+    def coalesced(shape: Sequence[int], threads: int, run: int = 1) -> Layout:
+        """Neighbouring threads hold neighbouring runs, of up to `run` elements, of a row."""
+        last, step = len(shape) - 1, math.gcd(run, shape[-1], max(math.prod(shape) // threads, 1))
+        thread_digits, registers = [], [(step, last, 1)]
+        for axis in range(last, -1, -1):
+            share = math.gcd(threads, shape[axis] // step)
+            thread_digits.append((share, axis, step))
+            registers.append((shape[axis] // step // share, axis, step * share))
+            threads, step = threads // share, 1
+        return Layout(shape, [*thread_digits, (threads,)], registers)
+
+    @property
+    def thread_count(self) -> int:
+        return math.prod(digit.size for digit in self.threads)
+
+    @property
+    def register_count(self) -> int:
+        return math.prod([digit.size for digit in self.registers])
+
+    @property
+    def is_replicated(self) -> bool:
+        return all(digit.axis is None for digit in self.threads)
+
+    @property
+    def run(self) -> int:
+        """How many consecutive registers hold consecutive elements of a row."""
+        first = self.registers[0] if self.registers else Digit(1)
+        return first.size if first.axis == len(self.shape) - 1 and first.stride == 1 else 1
+
+    @cl.static_def
+    def offsets(self) -> list[Shape]:
+        """Each register's element, measured from the thread's first."""
+        digits, axes = self.registers[::-1], range(len(self.shape))
+        return [
+            tuple(
+                sum(value * d.stride for value, d in zip(values, digits, strict=True) if d.axis == axis)
+                for axis in axes
+            )
+            for values in itertools.product(*(range(digit.size) for digit in digits))
+        ]
+
+    @cl.static_def
+    def digit_values(self, thread: Any) -> list[Any]:
+        places = itertools.accumulate((digit.size for digit in self.threads), lambda a, b: a * b, initial=1)
+        return [thread // place % digit.size for digit, place in zip(self.threads, places, strict=False)]
+
+    @cl.static_def
+    def first_element(self, thread: Any) -> tuple[Any, ...]:
+        """`thread` is an int, or a run-time value."""
+        pairs = list(zip(self.digit_values(thread), self.threads, strict=True))
+        return tuple(
+            sum(value * d.stride for value, d in pairs if d.axis == axis) for axis in range(len(self.shape))
+        )
+
+    @cl.static_def
+    def is_first_copy(self, thread: Any) -> Any:
+        """True in one of the threads that hold the same elements."""
+        return (
+            sum(
+                value
+                for value, d in zip(self.digit_values(thread), self.threads, strict=True)
+                if d.axis is None
+            )
+            == 0
+        )
+
+    @cl.static_def
+    def projected(self, axes: Sequence[int]) -> Layout:
+        """The layout of a fragment whose axis i is this one's `axes[i]`, with each element where it is needed."""
+        renamed: dict[int | None, int] = {old: new for new, old in enumerate(axes)}
+        return Layout(
+            [self.shape[axis] for axis in axes],
+            [digit._replace(axis=renamed.get(digit.axis)) for digit in self.threads],
+            [digit._replace(axis=renamed[digit.axis]) for digit in self.registers if digit.axis in renamed],
+        )
+
+    @cl.static_def
+    def extended(self, shape: Shape, axes: Sequence[int]) -> Layout:
+        """A layout of `shape` whose projection on `axes` is this one. Threads with copies split the new axis."""
+        threads, registers = [], [d._replace(axis=axes[d.axis]) for d in self.registers if d.axis is not None]
+        new, covered = next((axis for axis in range(len(shape)) if axis not in axes), None), 1
+        for digit in self.threads:
+            if digit.axis is not None:
+                threads.append(digit._replace(axis=axes[digit.axis]))
+                continue
+            share = 1 if new is None or self.is_replicated else math.gcd(digit.size, shape[new] // covered)
+            threads += [Digit(share, new, covered), Digit(digit.size // share)]
+            covered *= share
+        return Layout(
+            shape, threads, registers + ([] if new is None else [Digit(shape[new] // covered, new, covered)])
+        )
+
+    def __repr__(self) -> str:
+        threads, registers = (
+            [tuple(d) if d.axis is not None else (d.size,) for d in ds]
+            for ds in (self.threads, self.registers)
+        )
+        return f"Layout({self.shape}, threads={threads}, registers={registers})"

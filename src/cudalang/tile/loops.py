@@ -1,0 +1,58 @@
+"""The two loops of the tile layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cudalang as cl
+from cudalang.ir.context import current
+from cudalang.ir.protocol import LoopRange
+from cudalang.ops.arguments import expect_constant_int, expect_flag, expect_integer
+from cudalang.ops.builtin import builtin
+from cudalang.tile import steps
+from cudalang.tile.allocation import checked_shape
+from cudalang.tile.program import program, record
+
+
+def _mark_loop(**attributes: object) -> None:
+    loop = current().region.owner
+    assert loop is not None
+    loop.attributes.update(attributes, team=program().team)
+
+
+@builtin
+def parallel(*shape: int) -> Any:
+    """For `for i, j in tile.parallel(rows, columns)`: the iterations are spread over the team.
+
+    They must be independent. `f[i, j]`, `f[i]` and `f[j]` of a fragment are then in the thread's own registers.
+    """
+    extents = checked_shape(shape, 2)
+
+    def bind(_: object) -> object:
+        _mark_loop(parallel=extents)
+        indices = record(steps.Coordinates(), [cl.int32] * len(extents)).results
+        for index, extent in zip(indices, extents, strict=True):
+            index.low, index.high = 0, extent - 1
+        return tuple(map(cl.Scalar, indices)) if len(indices) > 1 else cl.Scalar(indices[0])
+
+    return LoopRange(0, math.prod(extents), 1, bind=bind)
+
+
+@builtin
+def pipelined(n: Any, stages: int = 2, *, warp_specialize: bool = False) -> Any:
+    """`range(n)`, for a loop whose copies from global to shared memory run ahead, through `stages` buffers.
+
+    With `warp_specialize`, four warps are added to the block to do those copies.
+    """
+    expect_integer(n, "n")
+    options = {
+        "stages": expect_constant_int(stages, "stages", least=1),
+        "specialized": expect_flag(warp_specialize, "warp_specialize"),
+    }
+
+    def bind(index: object) -> object:
+        _mark_loop(**options)
+        return index
+
+    return LoopRange(0, n, 1, unroll=1, bind=bind)

@@ -1,0 +1,209 @@
+"""The tile layer's pass: analyse, allocate, then rewrite the kernel without tile operations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cudalang as cl
+from cudalang import pipeline
+from cudalang.ir import build
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Function, Operation, Region
+from cudalang.isa.rows import barrier as barrier_rows
+from cudalang.ops.allocation import allocate_shared
+from cudalang.passes.dead_code import remove_dead_code
+from cudalang.tile import steps
+from cudalang.tile.analysis import Analysis
+from cudalang.tile.buffers import WARPGROUP, BarrierBuffer, FragmentBuffer, SharedBuffer, Team, TensorBuffer
+from cudalang.tile.device import rings, tensor_memory
+from cudalang.tile.device.memory import Panels, Window
+from cudalang.tile.expansion import layout_of, run
+from cudalang.tile.program import program
+from cudalang.tile.rewriter import Rewriter
+from cudalang.tile.slicing import Slice
+
+_MAX_THREADS = 1024
+_MAX_TENSOR_COLUMNS = 512
+_BARRIER_WITH_PRODUCERS = 8  # between the low ones that kernels use, and the high ones of warp roles
+_MAX_FRAGMENT_REGISTERS = 1024
+_REGISTERS = {256: (232, 40), 384: (152, 40)}  # for this many consumers of wgmma: theirs, and the producers'
+# The producers must take part in these too.
+_BLOCK_WIDE = ("llvm.nvvm.barrier.cluster", "llvm.nvvm.griddepcontrol")
+
+
+def lower_tiles(function: Function) -> None:
+    ctx, tiles = current(), program()
+    remove_dead_code(function)
+    found = Analysis(function, tiles)
+    original, function.body = function.body, Region()
+    ctx.region, ctx.location = function.body, function.location._replace(caller=function.location)
+    specialized = [ring for ring in found.rings if ring.is_specialized]
+    if specialized:
+        _add_producer_warps(function, specialized[0].loop)
+    # The barriers that the kernel asked for are set up first, wherever it did so.
+    hoisted = [buffer.memory.address.op for buffer in tiles.buffers if isinstance(buffer, BarrierBuffer)]
+    for region in [original, *(region for op in original.walk() for region in op.regions)]:
+        region.operations = [op for op in region.operations if op not in hoisted]
+    ctx.region.operations += hoisted
+    free_tensor_memory = _allocate(found)
+    ends = bool(original.operations) and original.operations[-1].opcode == "return"
+    body = original.operations[: -1 if ends else None]
+    if specialized:
+        _split_roles(found, original, body, ends)
+    else:
+        Rewriter(found).emit(body)
+    if ends or specialized:
+        free_tensor_memory()
+        ctx.append("return")
+
+
+def _add_producer_warps(function: Function, loop: Operation) -> None:
+    bounds, threads = function.bounds, program().block.size
+    if (
+        bounds.thread_count != (threads, 1, 1)
+        or threads + WARPGROUP > _MAX_THREADS
+        or loop.attributes["team"] != program().block
+    ):
+        raise cl.InvalidValueError(
+            f"warp_specialize needs the whole of a one-dimensional block of at most {_MAX_THREADS - WARPGROUP} threads",
+            location=loop.location,
+        )
+    bounds.thread_count, bounds.helper_threads = (threads + WARPGROUP, 1, 1), WARPGROUP
+
+
+def _split_roles(found: Analysis, original: Region, body: list[Operation], ends: bool) -> None:
+    ctx, block = current(), found.tiles.block
+    filled = [ring for ring in found.rings if ring.is_specialized]
+    shared_steps = [
+        op
+        for op in original.walk()
+        if op.opcode == "intrinsic" and op.attributes["form"].intrinsic.startswith(_BLOCK_WIDE)
+    ]
+    part = Slice(found.structure, [*(op for ring in filled for op in ring.copies), *shared_steps])
+    if part.obstacle is not None:
+        raise cl.TypeCheckingError(
+            "the producer warps would have to repeat this, and cannot", location=part.obstacle.location
+        )
+    uses_wgmma = any(product.instruction == "wgmma" for product in found.inference.products.values())
+    registers = (
+        _REGISTERS.get(block.size)
+        if uses_wgmma and not ctx.function.bounds.max_registers_per_thread
+        else None
+    )
+    if registers:
+        ctx.function.bounds.min_blocks_per_sm = 1
+    roles = ctx.append_structured("if", [(cl.warp_index(uniform=True) < block.size // 32).value], 2)
+    outside, ctx.region = ctx.region, roles.regions[0]
+    if registers:
+        cl.setmaxregister_increase(registers[0])
+    Rewriter(found).emit(body)
+    if ends:
+        ctx.append("yield", target=roles)
+    _leave_producers_out(roles.regions[0], block.size)
+    ctx.region = roles.regions[1]
+    if registers:
+        cl.setmaxregister_decrease(registers[1])
+    Rewriter(found, part).emit(body)
+    for ring in filled:
+        run(rings.finish_producing, ring.barriers, ring.positions, ring.producers(block), ring.method)
+    ctx.append("yield", target=roles)
+    ctx.region = outside
+
+
+def _leave_producers_out(region: Region, threads: int) -> None:
+    """A barrier for the whole block becomes one for the threads that the kernel declared."""
+    for op in region.walk():
+        form = op.attributes.get("form")
+        if (
+            form is not None
+            and form.row in (barrier_rows.BLOCK_SYNC, barrier_rows.BLOCK_REDUCE)
+            and not form.choices["counted"]
+        ):
+            op.attributes["form"] = form.row.form(**{**form.choices, "counted": True})
+            op.operands.insert(1, build.constant(threads, cl.uint32))
+
+
+def _initialize(barriers: Any, arrivals: int) -> None:
+    if cl.linear_thread_index() == 0:
+        for at in range(barriers.shape[0]):
+            cl.mbarrier_initialize(barriers.pointer(at), arrivals)
+
+
+def _allocate(found: Analysis) -> Any:
+    """Emit the kernel's prologue, and return a function that emits its epilogue."""
+    ctx, tiles = current(), found.tiles
+    for buffer in tiles.buffers:
+        ctx.location = buffer.location
+        if isinstance(buffer, FragmentBuffer):
+            buffer.memory = _registers_for(buffer)
+        elif isinstance(buffer, SharedBuffer):
+            buffer.memory = allocate_shared(
+                (buffer.count, Panels.of(buffer).pitch), buffer.dtype, alignment=128
+            )
+            buffer.memory.adopt_name(buffer.name or "tile")
+        elif isinstance(buffer, BarrierBuffer):
+            run(_initialize, buffer.memory, buffer.arrivals)
+    for op, step in found.steps.items():
+        loads = found.methods.get(op) == "tma" and isinstance(step.source, Window) and step.barrier is None
+        product = found.inference.products.get(op)
+        if (loads and op not in found.ring_of) or (product is not None and product.instruction == "tcgen05"):
+            ctx.location, barrier, phase = (
+                op.location,
+                allocate_shared(1, cl.mbarrier),
+                cl.local_array(1, cl.int32),
+            )
+            phase[0], found.own_barriers[op] = 0, (barrier.pointer(), phase)
+            run(_initialize, barrier, 1)
+    for ring in found.rings:
+        ctx.location = ring.loop.location
+        ring.barriers = ctx.call(
+            pipeline.create, ring.loop.attributes["stages"], *ring.agents(tiles.block), synchronize=False
+        )
+        ring.positions = run(rings.new_positions)
+    if (
+        found.rings
+        or found.own_barriers
+        or any(isinstance(buffer, BarrierBuffer) for buffer in tiles.buffers)
+    ):
+        run(pipeline.sync)
+    return _allocate_tensor_memory(found)
+
+
+def _registers_for(buffer: FragmentBuffer) -> cl.Array:
+    count = len(layout_of(buffer).offsets())
+    if count > _MAX_FRAGMENT_REGISTERS:
+        why, where = buffer.reason
+        raise cl.InvalidValueError(
+            f"each thread would hold {count:,} elements of {buffer.label()}, laid out {why} ({where and where.brief()})",
+            f"The limit is {_MAX_FRAGMENT_REGISTERS:,}. Use a smaller tile, more threads, or a shared tile.",
+        )
+    return cl.local_array(count, buffer.dtype, alignment=4)
+
+
+def _allocate_tensor_memory(found: Analysis) -> Any:
+    ctx, block = current(), found.tiles.block
+    if helpers := ctx.function.bounds.helper_threads:
+        block = Team(0, block.size + helpers, _BARRIER_WITH_PRODUCERS)
+    buffers = [buffer for buffer in found.tiles.buffers if isinstance(buffer, TensorBuffer)]
+    if not buffers:
+        return lambda: None
+    products = {
+        getattr(step, "paired", False): op
+        for op, step in found.steps.items()
+        if isinstance(step, steps.AsyncGemm)
+        or (op in found.inference.products and found.inference.products[op].instruction == "tcgen05")
+    }
+    if len(products) > 1:
+        single = products[False].location
+        message = f"the hardware allows one kind of product in a kernel, but this uses two CTAs and {single and single.brief()} one"
+        raise cl.InvalidValueError(message, location=products[True].location)
+    needed, ctx.location = sum(buffer.count * buffer.columns for buffer in buffers), buffers[-1].location
+    if needed > _MAX_TENSOR_COLUMNS:
+        raise cl.InvalidValueError(
+            f"the tiles need {needed} columns of tensor memory, but a block has {_MAX_TENSOR_COLUMNS}"
+        )
+    columns, group = max(1 << (needed - 1).bit_length(), 32), "CTA_2" if True in products else "CTA_1"
+    start = following = run(tensor_memory.allocate, block, columns, group)
+    for buffer in buffers:
+        buffer.memory, following = following, following + buffer.count * buffer.columns
+    return lambda: run(tensor_memory.free, block, start, columns, group)

@@ -1,0 +1,203 @@
+"""Operations on whole tiles. Every thread of the team makes each call, with the same arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cudalang as cl
+from cudalang.ir.context import current
+from cudalang.isa.gates import SM80, SM90
+from cudalang.ops.arguments import (
+    expect_constant_int,
+    expect_enum,
+    expect_flag,
+    expect_number,
+    expect_predicate,
+    wrong_type,
+    wrong_value,
+)
+from cudalang.ops.builtin import builtin
+from cudalang.ops.numeric.conversion import convert
+from cudalang.tile import steps
+from cudalang.tile.allocation import TCGEN05, require_pair
+from cudalang.tile.program import record
+from cudalang.tile.values import Barrier, Fragment, SharedTile, TensorTile
+from cudalang.tile.windows import window_of
+
+Tile = Fragment | SharedTile | TensorTile
+_METHODS = (None, "tma", "cp_async", "vector")
+_MMA_STEP = 16
+
+
+def _expect_tile(value: object, name: str, *kinds: type) -> Any:
+    if not isinstance(value, kinds or (Fragment, SharedTile, TensorTile)):
+        raise wrong_type(" or ".join(f"a {kind.__name__}" for kind in kinds) or "a tile", value, name)
+    if getattr(value, "index", 0) is None or getattr(value, "broadcast_axis", None) is not None:
+        raise wrong_type("a single, whole tile", value, name, "Index a stack of tiles, as in tiles[stage].")
+    return value
+
+
+def _expect_barrier(value: object, name: str) -> Barrier:
+    if not isinstance(value, Barrier) or value.index is None:
+        raise wrong_type("one barrier from tile.barriers", value, name)
+    return value
+
+
+@builtin
+def fill(tile: Tile, value: Any) -> None:
+    """Set every element to `value`."""
+    record(
+        steps.Fill(_expect_tile(tile, "tile"), cl.Scalar(convert(expect_number(value, "value"), tile.dtype)))
+    )
+
+
+@builtin
+def clear(tile: Tile) -> None:
+    """Set every element to zero."""
+    fill(tile, 0)
+
+
+@builtin
+def copy(
+    source: Tile | cl.Array,
+    destination: Tile | cl.Array,
+    *,
+    origin: Any = None,
+    method: str | None = None,
+    barrier: Barrier | None = None,
+) -> None:
+    """Copy a tile, converting its elements.
+
+    An array is a slice of the tile's shape, or with `origin` the tile that starts at those indices, on
+    its last axes. Elements outside it are read as zero, and not written. Between an array and a shared
+    tile, `method` forces "tma", "cp_async" or "vector" accesses. With a `barrier`, a TMA load is only
+    started, and counts as one arrival on it.
+    """
+    arrays = [isinstance(side, cl.Array) for side in (source, destination)]
+    tile = _expect_tile(destination, "destination") if arrays[0] else _expect_tile(source, "source")
+    if not any(arrays) and (
+        _expect_tile(destination, "destination").shape != tile.shape or origin is not None
+    ):
+        raise wrong_value(
+            f"tiles are copied whole, and to the same shape: {tile.shape} and {destination.shape}"
+        )
+    if method not in _METHODS:
+        raise wrong_value(f'method must be "tma", "cp_async" or "vector", not {method!r}')
+    if barrier is not None:
+        method = method or "tma"
+        if _expect_barrier(barrier, "barrier") is not None and (method != "tma" or not arrays[0]):
+            raise wrong_value("only a TMA load takes a barrier")
+    if method in ("tma", "cp_async"):
+        current().require(SM90 if method == "tma" else SM80, f"method {method}")
+        if not isinstance(tile, SharedTile) or not (arrays[0] or (arrays[1] and method == "tma")):
+            raise wrong_value(
+                f"{method} copies from an array to a shared tile" + ", or back" * (method == "tma")
+            )
+    sides = [
+        window_of(side, origin, tile.shape) if isinstance(side, cl.Array) else side
+        for side in (source, destination)
+    ]
+    record(steps.Copy(sides[0], sides[1], method, barrier))
+
+
+@builtin
+def reduce(source: Fragment, op: Any = "add", axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """Combine the elements along `axis` into a new fragment, or all of them into a scalar.
+
+    `op` is a `VectorReduction` or its name. With `keepdims`, the result broadcasts against `source`.
+    """
+    rank, kind = (
+        len(_expect_tile(source, "source", Fragment).shape),
+        expect_enum(op, cl.VectorReduction, "op"),
+    )
+    if source.dtype.is_bool and kind.name in ("add", "mul"):
+        source = source.astype(cl.int32)
+    if axis is not None and not -rank <= expect_constant_int(axis, "axis") < rank:
+        raise wrong_value(f"a fragment of {rank} axes has no axis {axis}")
+    if axis is None or rank == 1:
+        return record(steps.Reduce(source, kind, None, None), [source.dtype]).result
+    axis, result = axis % rank, Fragment.allocate((source.shape[1 - axis % rank],), source.dtype)
+    record(steps.Reduce(source, kind, axis, result))
+    return result[(None, slice(None))[:: 1 - 2 * axis]] if expect_flag(keepdims, "keepdims") else result
+
+
+def _check_product(a: Any, b: Any, c: Any, transpose_a: object, transpose_b: object, blocks: int = 1) -> None:
+    if a.dtype is not b.dtype or a.dtype not in (cl.float16, cl.bfloat16) or c.dtype is not cl.float32:
+        raise wrong_value(
+            f"it multiplies float16 or bfloat16 into float32, not {a.dtype} and {b.dtype} into {c.dtype}"
+        )
+    left, right = (
+        x.shape[:: -1 if expect_flag(flag, "transpose") else 1]
+        for x, flag in ((a, transpose_a), (b, transpose_b))
+    )
+    if (len(left), len(right)) != (2, 2) or left[1] != right[0] or c.shape != (left[0], right[1] * blocks):
+        half = ", of which each block holds half the columns," * (blocks > 1)
+        raise wrong_value(f"{left} times {right}{half} does not give {c.shape}")
+    if any(extent % _MMA_STEP for extent in (*left, *right)):
+        raise wrong_value(
+            f"every extent must be a multiple of {_MMA_STEP}, but the shapes are {left} and {right}"
+        )
+
+
+@builtin
+def gemm(
+    a: SharedTile | Fragment,
+    b: SharedTile,
+    c: Fragment,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    clear_accum: Any = False,
+) -> None:
+    """`c += a @ b` on the target's tensor cores; with `clear_accum`, which may be a run-time value, `c = a @ b`."""
+    current().require(SM80)
+    a, b, c = (
+        _expect_tile(a, "a", SharedTile, Fragment),
+        _expect_tile(b, "b", SharedTile),
+        _expect_tile(c, "c", Fragment),
+    )
+    _check_product(a, b, c, transpose_a, transpose_b)
+    if transpose_a and isinstance(a, Fragment):
+        raise wrong_value("only a shared tile can be transposed")
+    clears = cl.Scalar(expect_predicate(clear_accum, "clear_accum"))
+    record(steps.Gemm(a, b, c, bool(transpose_a), bool(transpose_b), clears))
+
+
+@builtin
+def tcgen05_gemm(
+    a: SharedTile,
+    b: SharedTile,
+    c: TensorTile,
+    *,
+    mbar: Barrier | tuple[Barrier, ...] | None = None,
+    clear_accum: Any = False,
+    use_2cta: bool = False,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> None:
+    """Start `c += a @ b` in tensor memory, and never wait. Each `mbar` gets an arrival once it is done.
+
+    With `use_2cta`, each block of a pair holds its own rows of `a` and `c` and half the columns of `b`.
+    The even block issues the product, and the arrivals reach both; in the odd one the call does nothing.
+    """
+    current().require(TCGEN05)
+    a, b, c = (
+        _expect_tile(a, "a", SharedTile),
+        _expect_tile(b, "b", SharedTile),
+        _expect_tile(c, "c", TensorTile),
+    )
+    if expect_flag(use_2cta, "use_2cta"):
+        require_pair("use_2cta")
+    _check_product(a, b, c, transpose_a, transpose_b, 2 if use_2cta else 1)
+    if c.shape[1] > 256:
+        raise wrong_value(f"c can have at most 256 columns, not {c.shape[1]}")
+    given = mbar if isinstance(mbar, tuple) else () if mbar is None else (mbar,)
+    clears = cl.Scalar(expect_predicate(clear_accum, "clear_accum"))
+    signalled = tuple(_expect_barrier(item, "mbar") for item in given)
+    record(steps.AsyncGemm(a, b, c, bool(transpose_a), bool(transpose_b), clears, signalled, bool(use_2cta)))
+
+
+@builtin
+def print_layout(fragment: Fragment) -> None:
+    """Print the fragment's inferred layout, and what decided it, while the kernel is compiled."""
+    record(steps.PrintLayout(_expect_tile(fragment, "fragment", Fragment)))

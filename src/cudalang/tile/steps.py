@@ -1,0 +1,136 @@
+"""The recorded tile operations. Each says which tiles it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    holds_values: ClassVar[bool] = True
+    is_collective: ClassVar[bool] = True  # whether the whole team must reach it together
+
+    def reads(self) -> tuple[Any, ...]:
+        return ()
+
+    def writes(self) -> tuple[Any, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate(Step):
+    """Gives a new fragment's handle."""
+
+    is_collective = False
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinates(Step):
+    """Gives the indices of a parallel loop."""
+
+    is_collective = False
+
+
+@dataclass(frozen=True, eq=False)
+class PrintLayout(Step):
+    is_collective = False
+    fragment: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Step):
+    tile: Any
+    value: Any
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.tile,)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Step):
+    function: Callable[..., Any]  # of HIR values
+    operands: tuple[Any, ...]
+    result: Any
+
+    def reads(self) -> tuple[Any, ...]:
+        return self.operands
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.result,)
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Step):
+    source: Any
+    destination: Any
+    method: str | None = None
+    barrier: Any = None
+
+    def reads(self) -> tuple[Any, ...]:
+        return (self.source,)
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.destination,)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Step):
+    source: Any
+    op: Any
+    axis: int | None
+    result: Any  # None if it gives a scalar
+
+    def reads(self) -> tuple[Any, ...]:
+        return (self.source,)
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.result,)
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Step):
+    a: Any
+    b: Any
+    c: Any
+    transpose_a: bool
+    transpose_b: bool
+    clear: Any
+
+    @property
+    def depth(self) -> int:
+        return int(self.a.shape[0 if self.transpose_a else 1])
+
+    def reads(self) -> tuple[Any, ...]:
+        return self.a, self.b, self.c
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.c,)
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncGemm(Gemm):
+    barriers: tuple[Any, ...]
+    paired: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Step):
+    is_collective = False
+    tile: Any
+    indices: tuple[Any, ...]
+
+    def reads(self) -> tuple[Any, ...]:
+        return (self.tile,)
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Step):
+    is_collective = False
+    tile: Any
+    indices: tuple[Any, ...]
+    value: Any
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.tile,)

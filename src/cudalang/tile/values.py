@@ -1,0 +1,284 @@
+"""Tiles as kernels see them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import cudalang as cl
+from cudalang.ir import build
+from cudalang.ir.context import current
+from cudalang.ir.nodes import Region, Value
+from cudalang.ir.protocol import RuntimeValue
+from cudalang.ops.arguments import as_operand, constant_of, expect_integer, expect_number, typed
+from cudalang.ops.builtin import builtin
+from cudalang.ops.numeric import operators
+from cudalang.ops.numeric.conversion import convert
+from cudalang.ops.values.indexing import check_index
+from cudalang.ops.values.scalar import Elementwise, Operators
+from cudalang.tile import steps
+from cudalang.tile.buffers import Buffer, FragmentBuffer
+from cudalang.tile.layout import Layout, Shape
+from cudalang.tile.program import handle_dtype, program, record
+
+
+def checked_index(index: Any, extent: int, subject: str) -> cl.Scalar:
+    known = constant_of(expect_integer(index, "a tile's index"))
+    if known is None:
+        value = typed(expect_integer(index))
+        check_index(value, build.constant(extent, cl.int32), subject, 0)
+        return cl.Scalar(build.convert(value, cl.int32))
+    if not -extent <= known < extent:
+        raise cl.InvalidValueError(f"index {known} is out of bounds for an axis of length {extent}")
+    return cl.Scalar(build.constant(known % extent, cl.int32))
+
+
+class Elements:
+    """Reading and writing single elements of a tile."""
+
+    shape: Shape
+    dtype: cl.DType
+
+    def _indices(self, index: Any) -> tuple[cl.Scalar, ...]:
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) != len(self.shape) or any(isinstance(part, slice) for part in parts):
+            raise cl.TypeCheckingError(f"an element of this tile needs {len(self.shape)} integer indices")
+        return tuple(
+            checked_index(part, extent, "a tile") for part, extent in zip(parts, self.shape, strict=True)
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        return cl.Scalar(record(steps.Read(self, self._indices(index)), [self.dtype]).result)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        record(steps.Write(self, self._indices(index), cl.Scalar(convert(expect_number(value), self.dtype))))
+
+    def __iter__(self) -> Any:
+        raise cl.TypeCheckingError("a tile cannot be iterated over", "Loop with tile.parallel(…).")
+
+
+def _in_place(function: Elementwise) -> Callable[[Fragment, Any], Any]:
+    return lambda self, other: self._apply(function, self, other, into=self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fragment(Elements, Operators, RuntimeValue):
+    """A tile spread over the registers of a team. Operators and math functions apply to each element."""
+
+    holds_values: ClassVar[bool] = True
+    handle: Value
+    shape: Shape
+    dtype: cl.DType
+    broadcast_axis: int | None = None  # of `f[:, None]` or `f[None, :]`: the axis along which it repeats
+
+    @staticmethod
+    def allocate(shape: Shape, dtype: cl.DType, layout: Layout | None = None) -> Fragment:
+        handle, tiles = record(steps.Allocate(), [handle_dtype(shape, dtype)]).result, program()
+        reason = ("as stated", current().location)
+        tiles.fragments[handle] = tiles.add(
+            FragmentBuffer(shape, dtype, team=tiles.team, layout=layout, reason=reason)
+        )
+        return Fragment(handle, shape, dtype)
+
+    @property
+    def buffer(self) -> FragmentBuffer:
+        return program().fragments[self.handle]
+
+    def axes_in(self, rank: int) -> tuple[int, ...]:
+        """Which axes of a result of this rank are its own, by NumPy's broadcasting."""
+        if self.broadcast_axis is not None:
+            return (1 - self.broadcast_axis,)
+        return tuple(range(rank - len(self.shape), rank))
+
+    def __getitem__(self, index: Any) -> Any:
+        if len(self.shape) == 1 and isinstance(index, tuple) and len(index) == 2:
+            for axis in (0, 1):
+                if (
+                    index[axis] is None
+                    and isinstance(index[1 - axis], slice)
+                    and index[1 - axis] == slice(None)
+                ):
+                    return dataclasses.replace(self, broadcast_axis=axis)
+        return super().__getitem__(index)
+
+    @builtin
+    def astype(self, dtype: cl.DType) -> Fragment:
+        """A new fragment with each element converted."""
+        result = dataclasses.replace(Fragment.allocate(self.shape, dtype), broadcast_axis=self.broadcast_axis)
+        _dry_run(lambda value: convert(value, dtype), [self])
+        record(steps.Copy(self, result))
+        return result
+
+    __cudalang_cast__ = astype
+
+    def _apply(self, function: Elementwise, *operands: Any, into: Fragment | None = None) -> Any:
+        fragments = [operand for operand in operands if isinstance(operand, Fragment)]
+        if not all(isinstance(operand, Fragment) or as_operand(operand) is not None for operand in operands):
+            raise cl.TypeCheckingError(
+                "a fragment combines only with numbers and fragments", "Copy other tiles to one."
+            )
+        repeated = {fragment.broadcast_axis for fragment in fragments}
+        axis = repeated.pop() if len(repeated) == 1 else None
+        if axis is not None:  # all repeat alike, so the result does too
+            operands = tuple(
+                dataclasses.replace(x, broadcast_axis=None) if isinstance(x, Fragment) else x
+                for x in operands
+            )
+        shape, dtype = (
+            _broadcast([x for x in operands if isinstance(x, Fragment)]),
+            _dry_run(function, operands).dtype,
+        )
+        if into is not None and (into.shape, into.dtype) != (shape, dtype):
+            raise cl.TypeCheckingError(
+                f"the result, {handle_dtype(shape, dtype)}, cannot replace a {into.type_name()}"
+            )
+        result = Fragment.allocate(shape, dtype) if into is None else into
+        record(steps.Map(function, operands, dataclasses.replace(result, broadcast_axis=None)))
+        return dataclasses.replace(result, broadcast_axis=axis)
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (operators.add, operators.sub, operators.mul))
+    __itruediv__, __ifloordiv__, __imod__ = map(
+        _in_place, (operators.truediv, operators.floordiv, operators.mod)
+    )
+    __iand__, __ior__, __ixor__ = map(
+        _in_place, (operators.bitwise_and, operators.bitwise_or, operators.bitwise_xor)
+    )
+    __ilshift__, __irshift__, __ipow__ = map(
+        _in_place, (operators.shift_left, operators.shift_right, operators.pow)
+    )
+
+    def parts(self) -> Sequence[object]:
+        return (self.handle,)
+
+    def with_parts(self, parts: Sequence[Any]) -> Any:
+        return dataclasses.replace(self, handle=parts[0])
+
+    def type_key(self) -> Hashable:
+        return self.shape, self.dtype, self.broadcast_axis
+
+    def type_name(self) -> str:
+        return self.handle.dtype.name
+
+    def adopt_name(self, name: str) -> None:
+        if (buffer := program().fragments.get(self.handle)) is not None:
+            buffer.name = buffer.name or name
+
+
+def _dry_run(function: Elementwise, operands: Sequence[Any]) -> Value:
+    """Apply the function to stand-ins, for its type and its errors, and drop the code."""
+    ctx = current()
+    outside, ctx.region = ctx.region, Region()
+    try:
+        return function(*(Value(x.dtype) if isinstance(x, Fragment) else expect_number(x) for x in operands))
+    finally:
+        ctx.region = outside
+
+
+def _broadcast(fragments: Sequence[Fragment]) -> Shape:
+    rank = max(2 if fragment.broadcast_axis is not None else len(fragment.shape) for fragment in fragments)
+    extents: dict[int, int] = {}
+    for fragment in fragments:
+        for axis, extent in zip(fragment.axes_in(rank), fragment.shape, strict=True):
+            if extents.setdefault(axis, extent) != extent:
+                shapes = " and ".join(str(fragment.shape) for fragment in fragments)
+                raise cl.TypeCheckingError(
+                    f"shapes {shapes} cannot be broadcast", "Write f[:, None] for a column."
+                )
+    if len(extents) < rank:
+        raise cl.TypeCheckingError("a row vector and f[None, :] must be written alike to be combined")
+    return tuple(extents[axis] for axis in range(rank))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Indexed(RuntimeValue):
+    """One tile of a buffer, or with `index` None all of them."""
+
+    holds_values: ClassVar[bool] = True
+    buffer: Any
+    index: Any = 0
+
+    @property
+    def shape(self) -> Shape:
+        return (*[self.buffer.count] * (self.index is None), *self.buffer.shape)
+
+    @property
+    def dtype(self) -> cl.DType:
+        dtype: cl.DType = self.buffer.dtype
+        return dtype
+
+    @classmethod
+    def of(cls, buffer: Buffer, stacked: bool) -> Any:
+        return cls(program().add(buffer), None if stacked else 0)
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.index is not None:
+            raise cl.TypeCheckingError(f"a {self.type_name()} cannot be indexed", "Copy it to a fragment.")
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        chosen = type(self)(self.buffer, checked_index(first, self.buffer.count, "a stack of tiles"))
+        return chosen[tuple(rest)] if rest else chosen
+
+    def parts(self) -> Sequence[object]:
+        return (self.index,)
+
+    def with_parts(self, parts: Sequence[Any]) -> Any:
+        return type(self)(self.buffer, parts[0])
+
+    def type_key(self) -> Hashable:
+        return self.buffer
+
+    def type_name(self) -> str:
+        return (
+            f"{type(self).__name__}[{self.dtype}, {' × '.join(map(str, self.shape))}] {self.buffer.label()}"
+        )
+
+    def adopt_name(self, name: str) -> None:
+        self.buffer.name = self.buffer.name or name
+
+
+class SharedTile(Indexed, Elements):
+    """A tile in shared memory, whose arrangement the compiler chooses."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return (Indexed if self.index is None else Elements).__getitem__(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self.index is None and isinstance(index, tuple):
+            self[index[0]][index[1:]] = value
+        else:
+            super().__setitem__(index, value)
+
+
+class TensorTile(Indexed):
+    """A float32 tile in Blackwell's tensor memory."""
+
+
+class Barrier(Indexed):
+    """An mbarrier for explicit copies and products."""
+
+    def adopt_name(self, name: str) -> None:
+        super().adopt_name(name)
+        self.buffer.memory.adopt_name(name)
+
+    def _chosen(self) -> Barrier:
+        if self.index is None:
+            raise cl.TypeCheckingError("this is an array of barriers", "Index it, as in full[stage].")
+        return self
+
+    @builtin
+    def pointer(self) -> Any:
+        """This block's mbarrier, for the builtins."""
+        return self.buffer.memory.pointer(self._chosen().index)
+
+    def wait(self, parity: Any) -> None:
+        """Wait until the latest phase of this parity has completed. On a new barrier, parity 1 has."""
+        cl.mbarrier_wait_parity(self.pointer(), parity, scope="CLUSTER" if self.buffer.in_leader else "BLOCK")
+
+    def arrive(self) -> None:
+        """Each calling thread arrives once: on a cluster barrier, at the pair's leader."""
+        if self.buffer.in_leader:
+            leader = cl.map_shared_to_cluster(self.pointer(), cl.block_rank_in_cluster() & ~1)
+            cl.mbarrier_arrive(leader, scope="CLUSTER")
+        else:
+            cl.mbarrier_arrive(self.pointer())

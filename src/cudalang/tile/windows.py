@@ -1,0 +1,76 @@
+"""Finds the part of an array that a copy names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cudalang as cl
+from cudalang.ir.nodes import Value
+from cudalang.ops.arguments import as_operand, constant_of, expect_integer, typed, wrong_value
+from cudalang.tile.device.memory import Window
+from cudalang.tile.layout import Shape
+
+
+def window_of(array: cl.Array, origin: Any, shape: Shape) -> Window:
+    """The tile at `origin`, on the array's last axes. A view is traced back to its array, which TMA needs."""
+    if origin is None:
+        _check_view(array, shape)
+        origin = (0,) * array.ndim
+    origin = origin if isinstance(origin, tuple | list) else (origin,)
+    if len(origin) != array.ndim or array.ndim < len(shape):
+        raise wrong_value(
+            f"an array of {array.ndim} axes cannot hold a {shape} tile at an origin of {len(origin)} indices"
+        )
+    corner = [cl.Scalar(typed(expect_integer(index, "origin"))) for index in origin]
+    axes = tuple(range(array.ndim - len(shape), array.ndim))
+    while array.selection is not None:
+        parent, parts = array.selection
+        parts = (*parts, *[slice(None)] * (parent.ndim - len(parts)))
+        kept = [axis for axis, part in enumerate(parts) if isinstance(part, slice)]
+        extents = dict(zip(axes, shape, strict=True))
+        if not all(_is_window(parts[axis], corner[at], extents.get(at, 1)) for at, axis in enumerate(kept)):
+            break
+        starts = [(0 if p.start is None else p.start) if isinstance(p, slice) else p for p in parts]
+        outer = [_from_end(start, size) for start, size in zip(starts, parent.shape, strict=True)]
+        for at, axis in enumerate(kept):
+            outer[axis] = corner[at] if parts[axis].start is None else outer[axis]
+        array, corner, axes = parent, outer, tuple(kept[axis] for axis in axes)
+    widest = cl.int64 if cl.int64 in (array.index_dtype, *(index.dtype for index in corner)) else cl.int32
+    return Window(array, tuple(widest(index) for index in corner), axes, shape)
+
+
+def _check_view(array: cl.Array, shape: Shape) -> None:
+    too_large = any(
+        type(size) is int and size > extent for size, extent in zip(array.shape, shape, strict=False)
+    )
+    parts = [part for part in array.selection[1] if isinstance(part, slice)] if array.selection else []
+    mismatched = any(_length(part) not in (None, extent) for part, extent in zip(parts, shape, strict=False))
+    if array.ndim != len(shape) or too_large or mismatched:
+        raise wrong_value(
+            f"{array.type_name()} does not match the tile's shape {shape}", "Slice it, or pass origin=."
+        )
+
+
+def _from_end(index: Any, size: Any) -> cl.Scalar:
+    value = cl.Scalar(typed(expect_integer(index)))
+    return cl.Scalar(typed(expect_integer(size + value))) if (constant_of(value) or 0) < 0 else value
+
+
+def _length(part: slice) -> int | None:
+    """Of `start:start + length`, where that is plain to see."""
+    if part.stop is None or constant_of(1 if part.step is None else part.step) != 1:
+        return None
+    start, stop = (as_operand(0 if bound is None else bound) for bound in (part.start, part.stop))
+    first, last = constant_of(start), constant_of(stop)
+    if first is not None and last is not None:
+        return int(last - first) if 0 <= first <= last else None
+    if (addition := isinstance(stop, Value) and stop.made_by("add")) and addition.operands[0] is start:
+        return int(addition.operands[1].constant or 0) or None
+    return None
+
+
+def _is_window(part: slice, offset: cl.Scalar, extent: int) -> bool:
+    """Whether masking by the array's bounds is the same as masking by the slice's."""
+    if part.start is None and part.stop is None and part.step is None:
+        return True
+    return constant_of(offset) == 0 and _length(part) == extent

@@ -4,7 +4,8 @@ import torch
 
 import cudalang as cl
 from cudalang.kernels import attention
-from support import array
+from cudalang.kernels.attention_tiling import Config, plan_schedule
+from support import array, run, zeros
 
 pytestmark = [
     pytest.mark.needs("sm_90a"),
@@ -43,10 +44,29 @@ def test_lengths_on_and_off_the_tiles(dim, causal, dtype):
 
 @pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
 def test_few_blocks_take_many_tiles_in_any_interleaving(dim, causal):
-    for seed, heads, length in (1, 3, 390), (2, 4, 140), (3, 5, 60):
+    for seed, heads, length in (1, 3, 260), (2, 4, 140), (3, 7, 30):
         q, k, v = operands(length, length, dim, heads=heads)
         simulator = cl.Simulator("sm_90a", seed=seed, multiprocessor_count=2)
         assert_attends(attention(q, k, v, causal, stream=simulator), q, k, v, causal)
+
+
+@cl.kernel
+def list_tiles(schedule, visits, costs, config: cl.Constant[Config]):
+    for turn in range(schedule.tile_count(config)):
+        row, head, batch = schedule.tile(turn, config)
+        cl.atomic_add(visits.pointer((batch, head, row // config.rows)), 1)
+        costs[cl.block_index(0)] += config.blocks_seen(row + config.rows, visits.shape[2] * config.rows)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_schedule_deals_each_tile_once_and_evenly(causal):
+    config = Config(128, causal)
+    for shape in (1, 1, 1), (3, 5, 7), (2, 9, 8), (1, 37, 1), (1, 2, 45), (1, 12, 3):
+        schedule = plan_schedule((*shape[:2], shape[2] * config.rows, 128), 1, 6, config)
+        visits, costs = zeros(shape), zeros(schedule.blocks.value)
+        run(list_tiles, schedule, visits, costs, config, blocks=len(costs))
+        assert (visits == 1).all()
+        assert 0 < costs.min() >= costs.max() - shape[2]
 
 
 def test_grouped_heads_in_transposed_views():

@@ -10,7 +10,8 @@ import cudalang as cl
 from cudalang.abi.arguments import ArrayArgument
 from cudalang.abi.launch import DeviceProperties
 from cudalang.kernels import host
-from cudalang.kernels.attention_kernel import Config, Schedule, attention_kernel
+from cudalang.kernels.attention_kernel import attention_kernel
+from cudalang.kernels.attention_tiling import Config, choose_config, plan_schedule
 
 _DTYPES = (cl.bfloat16, cl.float16)
 _DIMS = (64, 128)
@@ -63,7 +64,7 @@ def attention(
         for array, found in ((q, queries), (k, keys), (v, values))
     )
     target = out if _suits_tma(result) else _like(out, result, stream)
-    config = Config(dim, bool(causal), negate=bool(scale < 0))
+    config = choose_config(queries.shape, bool(causal), bool(scale < 0))
     _launch(stream, device, q, k, v, target, abs(float(scale)), config)
     return out if target is out else _copied(target, out, result, stream)
 
@@ -84,16 +85,15 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
 def _launch(
     stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: Any, scale: float, config: Config
 ) -> None:
-    batch, heads, length, dim = q.shape
-    tiles = cl.cdiv(length, config.rows)
-    count = batch * heads * tiles
-    section = max(1, (20 << 20) // (k.shape[2] * dim * 4)) * (heads // k.shape[1])
-    schedule = Schedule(*map(cl.FastDivisor, (tiles, heads, heads // k.shape[1])), count, section)
-    pieces = cl.cdiv(count, 2) if config.causal and config.paired else count
-    clusters = min(pieces, device.multiprocessor_count // config.cluster) if config.persistent else pieces
-    scale = max(scale * math.log2(math.e), _SMALLEST_SCALE)
+    schedule = plan_schedule(tuple(q.shape), k.shape[1], device.multiprocessor_count, config)
+    arguments = (q, k, v, out, max(scale * math.log2(math.e), _SMALLEST_SCALE), schedule, config)
     cl.launch(
-        stream, clusters * config.cluster, None, attention_kernel, (q, k, v, out, scale, schedule, config)
+        stream,
+        schedule.blocks.value * config.cluster,
+        None,
+        attention_kernel,
+        arguments,
+        programmatic_dependent_launch=config.pdl,
     )
 
 

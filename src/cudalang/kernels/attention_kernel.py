@@ -8,74 +8,11 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.kernels.attention_softmax import _by_row, masked, per_element, start_softmax, too_large
+from cudalang.kernels.attention_tiling import GROUP_ROWS, Config, Schedule
 
 PANEL = 64  # columns in a swizzled row of 128 bytes; wider tiles are stored panel by panel
-GROUP_ROWS = 64  # queries of one warpgroup
 WARP_ROWS = 16
 SWIZZLE = cl.SwizzleMode.SWIZZLE_128B
-
-
-@dataclass(frozen=True)
-class Config:
-    dim: int
-    causal: bool
-    negate: bool = False
-    groups: int = 2  # warpgroups that multiply
-    keys: int = 128  # in one block
-    k_stages: int = 2
-    v_stages: int = 2
-    cluster: int = 1
-    q_registers: bool = True
-    turns: int = 1
-    overlap: int = 0
-    lazy: bool = True
-    emulated: int = 0
-    unroll: int = 1
-    early: bool = True
-    persistent: bool = True
-    paired: bool = True
-
-    @property
-    def rows(self) -> int:
-        """The queries of a tile, which a cluster shares out."""
-        return GROUP_ROWS * self.groups * self.cluster
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Which tiles each cluster takes."""
-
-    tiles: Any  # in one head
-    heads: Any
-    heads_per_key_head: Any
-    count: Any
-    section: Any
-
-    def rounds(self, config: Config) -> Any:
-        clusters, own = cl.block_count(0) // config.cluster, cl.block_index(0) // config.cluster
-        if config.causal and config.paired:
-            pairs = (self.count + 1) // 2
-            return cl.range(2 * cl.cdiv(pairs - own, clusters) - (self.count % 2 == 1 and (pairs - 1) % clusters == own), unroll=1)
-        whole, rest = divmod(self.count, clusters)
-        return cl.range(whole + ((clusters - 1 - own if whole % 2 else own) < rest), unroll=1)
-
-    def tile(self, turn: Any, config: Config) -> tuple[Any, Any, Any]:
-        """The batch, the head and the first query."""
-        clusters, own = cl.block_count(0) // config.cluster, cl.block_index(0) // config.cluster
-        if config.causal and config.paired:
-            head, at = divmod(2 * (turn // 2 * clusters + own) + turn % 2, self.tiles)
-            at = self.tiles.value - 1 - at if head & self.tiles.value & 1 else at
-            tile = at // 2 if at % 2 else self.tiles.value - 1 - at // 2
-        else:
-            index = turn * clusters + (clusters - 1 - own if turn % 2 else own)
-            if config.causal:
-                section, at = divmod(cl.uint32(index), cl.uint32(self.section * self.tiles.value))
-                first = cl.int32(section) * self.section
-                rank, within = divmod(at, cl.uint32(min(self.section, self.count // self.tiles - first)))
-                head, tile = first + cl.int32(within), self.tiles.value - 1 - cl.int32(rank)
-            else:
-                head, tile = divmod(index, self.tiles)
-        return (*divmod(head, self.heads), tile * config.rows)
 
 
 @dataclass(frozen=True)
@@ -125,11 +62,6 @@ def _ring(array: Any, stages: int, rows: int, sharers: int, config: Config, cons
     return Ring(_tensor_map(array, rows // sharers), tiles, pipe)
 
 
-def _block_count(end_row: Any, key_count: Any, config: Config) -> Any:
-    """How many blocks of keys the queries before `end_row` see."""
-    return cl.int32(cl.uint32((min(end_row, key_count) if config.causal else key_count) + config.keys - 1) // config.keys)
-
-
 @cl.kernel(
     thread_count=lambda config: 128 * (config.groups + 1),
     block_in_cluster_count=lambda config: config.cluster,
@@ -141,12 +73,27 @@ def attention_kernel(
     """`scale` is positive, and includes the factor that turns powers of e into powers of 2."""
     readers = pipeline.Wgmma(config.groups)
     rings = (
-        _ring(q, 1, GROUP_ROWS * config.groups, 1, config, pipeline.Warps(4 * config.groups) if config.q_registers else readers),
+        _ring(
+            q,
+            1 if config.q_registers or not config.chain else 2,
+            GROUP_ROWS * config.groups,
+            1,
+            config,
+            pipeline.Warps(4 * config.groups) if config.q_registers else readers,
+        ),
         _ring(k, config.k_stages, config.keys, config.cluster, config, readers),
         _ring(v, config.v_stages, config.keys, config.cluster, config, readers),
     )
-    staging = cl.shared_array((config.dim // PANEL, GROUP_ROWS * config.groups, PANEL), out.dtype, dynamic=True, alignment=1024)
+    staging = cl.shared_array(
+        (config.dim // PANEL, GROUP_ROWS * config.groups, PANEL), out.dtype, dynamic=True, alignment=1024
+    )
+    if cl.warp_index() == 1 and cl.elect_sync():
+        for ring in rings:
+            cl.prefetch_tensor_map(ring.source)
     pipeline.sync()
+    if config.pdl:
+        cl.grid_dependency_control_launch_dependents()
+        cl.grid_dependency_control_wait()
     consumers, producer = pipeline.warp_roles(4 * config.groups, 4)
     if producer.active:
         cl.setmaxregister_decrease(24 if config.groups == 2 else 32)
@@ -163,10 +110,10 @@ def _rank(config: Config) -> Any:
 
 def _produce(q: Ring, k: Ring, v: Ring, key_count: Any, schedule: Schedule, config: Config) -> None:
     q_at, k_at, v_at = q.pipe.start(), k.pipe.start(), v.pipe.start()
-    for turn in schedule.rounds(config):
-        batch, head, row = schedule.tile(turn, config)
+    for turn in cl.range(schedule.tile_count(config), unroll=1):
+        row, head, batch = schedule.tile(turn, config)
         key_head = head // schedule.heads_per_key_head
-        key = (_block_count(row + config.rows, key_count, config) - 1) * config.keys
+        key = (config.blocks_seen(row + config.rows, key_count) - 1) * config.keys
         k_at = k.load(k_at, key, key_head, batch)
         q_at = q.load(q_at, row + _rank(config) * GROUP_ROWS * config.groups, head, batch)
         while key > 0:
@@ -180,7 +127,16 @@ def _produce(q: Ring, k: Ring, v: Ring, key_count: Any, schedule: Schedule, conf
 
 
 def _consume(
-    q: Ring, k: Ring, v: Ring, staging: Any, out: Any, key_count: Any, scale: Any, role: pipeline.Role, schedule: Schedule, config: Config
+    q: Ring,
+    k: Ring,
+    v: Ring,
+    staging: Any,
+    out: Any,
+    key_count: Any,
+    scale: Any,
+    role: pipeline.Role,
+    schedule: Schedule,
+    config: Config,
 ) -> None:
     dtype, group, warp = out.dtype, role.warpgroup_index, role.warp_index
     out_map = _tensor_map(out, WARP_ROWS)
@@ -194,13 +150,12 @@ def _consume(
         if config.turns:
             cl.barrier_arrive_block(256, following, aligned=True)
 
-    if group == config.groups - 1:
-        pass_turn()
-    q_at, k_at, v_at = q.pipe.start(), k.pipe.start(), v.pipe.start()
-    for turn in schedule.rounds(config):
-        batch, head, tile_row = schedule.tile(turn, config)
+    def open_tile(turn: Any) -> tuple[Any, ...]:
+        """This warp's place, its queries, and how many of the tile's blocks of keys it needs and skips."""
+        nonlocal q_at, k_at
+        tile_row, head, batch = schedule.tile(turn, config)
         row = tile_row + (_rank(config) * config.groups + group) * GROUP_ROWS
-        blocks = _block_count(row + GROUP_ROWS, key_count, config)
+        blocks, skipped = config.blocks_seen(row + GROUP_ROWS, key_count), 0
         queries = q.wait(q_at, group * GROUP_ROWS)
         if config.q_registers:
             places = _fragment_places(q.tiles[0], warp)
@@ -208,60 +163,78 @@ def _consume(
             queries = cl.wgmma_fence(queries.reinterpret_as_vector(dtype, config.dim // 2))
             q_at = q.release(q_at)
         if config.causal and config.keys % config.rows:
-            for _ in cl.range(_block_count(tile_row + config.rows, key_count, config) - blocks, unroll=1):
+            skipped = config.blocks_seen(tile_row + config.rows, key_count) > blocks
+            if skipped:
                 take_turn()
                 pass_turn()
                 k.wait(k_at)
                 k_at = k.release(k_at)
-                v.wait(v_at)
-                v_at = v.release(v_at)
+        return (row + warp % 4 * WARP_ROWS, head, batch), queries, blocks, skipped
 
-        # The last block comes first, and is the only one with hidden keys.
+    def first_softmax(scores: Any, row: Any, blocks: Any) -> tuple[Any, Any]:
+        """The last block of keys comes first, and is the only one in which some are hidden."""
+        rows = row + cl.lane_index() // 4 + cl.Vector(0, 8)
+        ends = cl.minimum(rows + 1, key_count) if config.causal else cl.Vector.fill(key_count, 2)
+        if config.causal or key_count % config.keys:
+            scores = masked(scores, ends - (blocks - 1) * config.keys)
+        return start_softmax(scale).raised_to(scores)[0], scores
+
+    def first_alone(queries: Any, row: Any, blocks: Any) -> tuple[Any, Any]:
+        nonlocal k_at
         keys = k.wait(k_at)
         take_turn()
         product = _start_scores(queries, keys, dtype, config)
         pass_turn()
         scores = cl.wgmma_wait_group(0, product)
         k_at = k.release(k_at)
-        own_row = row + warp % 4 * WARP_ROWS + cl.lane_index() // 4
-        ends = cl.minimum(cl.Vector(own_row + 1, own_row + 9), key_count) if config.causal else cl.Vector.fill(key_count, 2)
-        if config.causal or key_count % config.keys:
-            scores = masked(scores, ends - (blocks - 1) * config.keys)
-        softmax, _ = start_softmax(scale).raised_to(scores)
+        return first_softmax(scores, row, blocks)
+
+    def start_both(queries: Any, output: Any, weights: Any) -> tuple[Any, Any]:
+        """One turn at the tensor cores. Returns this block's scores while the previous block's values are added."""
+        nonlocal k_at
+        keys, values = k.wait(k_at), v.wait(v_at)
+        take_turn()
+        product = _start_scores(queries, keys, dtype, config)
+        if config.turns == 2:
+            pass_turn()
+        accumulator = _start_output(output, weights, values, config)
+        if config.turns == 1:
+            pass_turn()
+        scores = cl.wgmma_wait_group(1, product)
+        if config.turns == 3:
+            pass_turn()
+        k_at = k.release(k_at)
+        return scores, accumulator
+
+    def finish(accumulator: Any) -> Any:
+        nonlocal v_at
+        output = cl.wgmma_wait_group(0, accumulator)
+        v_at = v.release(v_at)
+        return output
+
+    if group == config.groups - 1:
+        pass_turn()
+    q_at, k_at, v_at = q.pipe.start(), k.pipe.start(), v.pipe.start()
+    turn, tile_count = 0, schedule.tile_count(config)
+    place, queries, blocks, skipped = open_tile(0)
+    softmax, scores = first_alone(queries, place[0], blocks)
+    while True:
+        if skipped:
+            v.wait(v_at)
+            v_at = v.release(v_at)
         weights, sums = softmax.weigh(scores, dtype)
         softmax, output = softmax.plus(sums), cl.Vector.fill(0.0, config.dim // 2)
-
-        for _ in cl.range(blocks - 1, unroll=config.unroll):
-            keys, values = k.wait(k_at), v.wait(v_at)
-            take_turn()
-            product = _start_scores(queries, keys, dtype, config)
-            if config.turns == 2:
-                pass_turn()
-            accumulator = _start_output(output, weights, values, config)
-            if config.turns == 1:
-                pass_turn()
-            if config.overlap or config.early:
-                scores = cl.wgmma_wait_group(1, product)
-                k_at = k.release(k_at)
-            if config.turns == 3:
-                pass_turn()
+        for _ in range(blocks - 1):
+            scores, accumulator = start_both(queries, output, weights)
             if not config.overlap:
-                if config.early:
-                    output = cl.wgmma_wait_group(0, accumulator)
-                else:
-                    scores, output = cl.wgmma_wait_group(0, product, accumulator)
-                    k_at = k.release(k_at)
-                v_at = v.release(v_at)
+                output = finish(accumulator)
             if not config.lazy:
                 softmax, shrink = softmax.raised_to(scores)
+            fresh = softmax.powers(scores[: config.overlap or None], config.emulated)
             if config.overlap:
-                fresh = softmax.powers(scores[: config.overlap], config.emulated)
-                output = cl.wgmma_wait_group(0, accumulator)
-                v_at = v.release(v_at)
+                output = finish(accumulator)
                 if config.overlap < len(scores):
                     fresh = cl.Vector(fresh, softmax.powers(scores[config.overlap :], config.emulated))
-            else:
-                fresh = softmax.powers(scores, config.emulated)
             weights, sums = fresh.astype(dtype), _by_row(fresh, "add")
             if not config.lazy:
                 output *= per_element(shrink, len(output))
@@ -270,13 +243,31 @@ def _consume(
                 weights, sums = softmax.weigh(scores, dtype)
                 output *= per_element(shrink, len(output))
             softmax = softmax.plus(sums)
-
         if not config.q_registers:
             q_at = q.release(q_at)
-        values = v.wait(v_at)
-        output = cl.wgmma_wait_group(0, _start_output(output, weights, values, config))
-        v_at = v.release(v_at)
-        _store(softmax.normalize(output).astype(dtype), staging, out_map, warp, (row + warp % 4 * WARP_ROWS, head, batch))
+        turn += 1
+        if turn == tile_count:
+            break
+        # The next tile's first scores share a turn with this tile's last values.
+        done, factors = place, softmax.normalizers()
+        if config.chain:
+            place, queries, blocks, skipped = open_tile(turn)
+            scores, accumulator = start_both(queries, output, weights)
+            softmax, scores = first_softmax(scores, place[0], blocks)
+            _store(finish(accumulator), factors, staging, out_map, warp, done)
+        else:
+            _store(
+                finish(_start_output(output, weights, v.wait(v_at), config)),
+                factors,
+                staging,
+                out_map,
+                warp,
+                done,
+            )
+            place, queries, blocks, skipped = open_tile(turn)
+            softmax, scores = first_alone(queries, place[0], blocks)
+    output = finish(_start_output(output, weights, v.wait(v_at), config))
+    _store(output, softmax.normalizers(), staging, out_map, warp, place)
     if group == 0:
         take_turn()
     cl.copy_async_bulk_wait_group(0, read=True)
@@ -286,7 +277,11 @@ def _start_scores(queries: Any, keys: Any, dtype: cl.DType, config: Config) -> A
     scores = cl.wgmma_fence(cl.wgmma_accumulator(config.keys))
     for step in cl.static_iter(range(config.dim // 16)):
         panel, within = divmod(step, 4)
-        left = queries[8 * step : 8 * step + 8] if config.q_registers else queries + (panel * GROUP_ROWS * config.groups * 8 + 2 * within)
+        left = (
+            queries[8 * step : 8 * step + 8]
+            if config.q_registers
+            else queries + (panel * GROUP_ROWS * config.groups * 8 + 2 * within)
+        )
         right = keys + (panel * config.keys * 8 + 2 * within)
         scores = cl.wgmma(scores, left, right, dtype, accumulate=step > 0, negate=config.negate)
     cl.wgmma_commit_group()
@@ -306,13 +301,16 @@ def _fragment_places(tile: Any, warp: Any) -> Any:
     """This lane's address in each 16 × 16 piece of the warp's rows of a swizzled tile."""
     lane = cl.lane_index()
     return [
-        tile.pointer((piece // 4, warp * WARP_ROWS + lane % 16, ((piece % 4 * 2 + lane // 16) ^ lane % 8) * 8))
+        tile.pointer(
+            (piece // 4, warp * WARP_ROWS + lane % 16, ((piece % 4 * 2 + lane // 16) ^ lane % 8) * 8)
+        )
         for piece in cl.static_iter(range(4 * tile.shape[0]))
     ]
 
 
-def _store(output: Any, staging: Any, out_map: Any, warp: Any, place: tuple[Any, ...]) -> None:
+def _store(output: Any, factors: Any, staging: Any, out_map: Any, warp: Any, place: tuple[Any, ...]) -> None:
     """Each warp sends its own rows, and so waits for no other."""
+    output = (output * per_element(factors, len(output))).astype(staging.dtype)
     cl.copy_async_bulk_wait_group(0, read=True)
     cl.syncwarp()
     for piece, address in enumerate(_fragment_places(staging, warp)):
@@ -324,3 +322,4 @@ def _store(output: Any, staging: Any, out_map: Any, warp: Any, place: tuple[Any,
             rows = staging.pointer((panel, warp * WARP_ROWS))
             cl.copy_async_bulk_tensor_shared_to_global(rows, out_map, (panel * PANEL, *place))
         cl.copy_async_bulk_commit_group()
+    cl.syncwarp()  # without it, ptxas would keep the descriptors of the next tile in per-thread registers

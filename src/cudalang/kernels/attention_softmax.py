@@ -48,8 +48,8 @@ class Softmax:
     def plus(self, sums: Any) -> Softmax:
         return Softmax(self.scale, self.shift, self.total + sums)
 
-    def normalize(self, output: Any) -> Any:
-        return output * per_element(cl.rcp(_across_lanes(self.total, cl.add), approx=True), len(output))
+    def normalizers(self) -> Any:
+        return cl.rcp(_across_lanes(self.total, cl.add), approx=True)
 
 
 def _exp2(x: Any) -> Any:
@@ -83,7 +83,9 @@ def per_element(rows: Any, length: int) -> Any:
 
 def _by_row(values: Any, op: str) -> Any:
     combine = cl.add if op == "add" else cl.maximum
-    return cl.Vector(*(combine(fold(combine, values[at::4]), fold(combine, values[at + 1 :: 4])) for at in (0, 2)))
+    return cl.Vector(
+        *(combine(fold(combine, values[at::4]), fold(combine, values[at + 1 :: 4])) for at in (0, 2))
+    )
 
 
 def fold(combine: Any, values: Any) -> Any:

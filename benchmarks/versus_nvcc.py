@@ -125,9 +125,7 @@ def compare_tma_copy() -> None:
     ours, theirs = (
         2 * source.nbytes / time / 1e9 for time in time_interleaved(variants, eager=["copy"]).values()
     )
-    print(
-        f"TMA copy of 1 GiB: {ours:,.0f} GB/s; device-to-device copy: {theirs:,.0f} GB/s; {ours / theirs:.1%}"
-    )
+    print(f"TMA copy of 1 GiB: {ours:,.0f} GB/s; plain copy: {theirs:,.0f} GB/s; {ours / theirs:.1%}")
 
 
 if __name__ == "__main__":

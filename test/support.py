@@ -52,7 +52,7 @@ def refused(error, match=None, at=None):
 
 
 def evaluate(function, *columns, out, **options):
-    """`function` of the arrays' elements, one thread for each. `out` is the result's dtype, or one for each."""
+    """`function` of the arrays' elements, one thread for each. `out` is each result's dtype."""
     results = tuple(zeros(len(columns[0]), dtype) for dtype in (out if isinstance(out, tuple) else (out,)))
 
     @cl.kernel(**options)

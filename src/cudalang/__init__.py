@@ -1,5 +1,8 @@
 """A SIMT kernel language embedded in Python. Its public names are those imported here."""
 
+import importlib as _importlib
+import typing as _typing
+
 from cudalang.abi.tensor_map import SwizzleMode as SwizzleMode, TensorMapL2Promotion as TensorMapL2Promotion
 from cudalang.compilation import (
     ArrayConstraint as ArrayConstraint,
@@ -53,11 +56,6 @@ from cudalang.errors import (
     UnsupportedFeatureError as UnsupportedFeatureError,
     UnsupportedSyntaxError as UnsupportedSyntaxError,
 )
-from cudalang.exports.blackwell import *  # noqa: F403
-from cudalang.exports.clusters import *  # noqa: F403
-from cudalang.exports.simulator import *  # noqa: F403
-from cudalang.exports.tensor_cores import *  # noqa: F403
-from cudalang.exports.ways_out import *  # noqa: F403
 from cudalang.frontend.static import (
     ensure_constant as ensure_constant,
     function as function,
@@ -74,6 +72,7 @@ from cudalang.lib.collectives import (
     warp_scan as warp_scan,
 )
 from cudalang.lib.divisor import FastDivisor as FastDivisor
+from cudalang.lib.grid import grid_sync as grid_sync
 from cudalang.ops.allocation import (
     local_array as local_array,
     reinterpret_pointer_as_array as reinterpret_pointer_as_array,
@@ -149,6 +148,19 @@ from cudalang.ops.cache import (
     prefetch as prefetch,
     prefetch_uniform as prefetch_uniform,
 )
+from cudalang.ops.cluster import (
+    CTAGroup as CTAGroup,
+    barrier_arrive_cluster as barrier_arrive_cluster,
+    barrier_arrive_cluster_aligned as barrier_arrive_cluster_aligned,
+    barrier_sync_cluster as barrier_sync_cluster,
+    barrier_sync_cluster_aligned as barrier_sync_cluster_aligned,
+    barrier_wait_cluster as barrier_wait_cluster,
+    barrier_wait_cluster_aligned as barrier_wait_cluster_aligned,
+    block_rank_in_cluster as block_rank_in_cluster,
+    map_shared_to_cluster as map_shared_to_cluster,
+    map_shared_to_leader_block as map_shared_to_leader_block,
+    shared_cluster_leader_bit_mask as shared_cluster_leader_bit_mask,
+)
 from cudalang.ops.copy_async import (
     copy_async_commit_group as copy_async_commit_group,
     copy_async_global_to_shared as copy_async_global_to_shared,
@@ -157,7 +169,11 @@ from cudalang.ops.copy_async import (
     copy_async_wait_group as copy_async_wait_group,
 )
 from cudalang.ops.copy_bulk import (
+    BulkReduction as BulkReduction,
     copy_async_bulk_commit_group as copy_async_bulk_commit_group,
+    copy_async_bulk_global_to_shared as copy_async_bulk_global_to_shared,
+    copy_async_bulk_shared_to_cluster as copy_async_bulk_shared_to_cluster,
+    copy_async_bulk_shared_to_global as copy_async_bulk_shared_to_global,
     copy_async_bulk_tensor_global_to_shared as copy_async_bulk_tensor_global_to_shared,
     copy_async_bulk_tensor_shared_to_global as copy_async_bulk_tensor_shared_to_global,
     copy_async_bulk_wait_group as copy_async_bulk_wait_group,
@@ -176,6 +192,7 @@ from cudalang.ops.fence import (
     fence_proxy_bidirectional as fence_proxy_bidirectional,
     memory_barrier as memory_barrier,
 )
+from cudalang.ops.foreign import foreign_function as foreign_function, libdevice as libdevice
 from cudalang.ops.functions import (
     atan2 as atan2,
     ceil as ceil,
@@ -202,6 +219,12 @@ from cudalang.ops.functions import (
     tan as tan,
     tanh as tanh,
 )
+from cudalang.ops.inline_ptx import inline_ptx as inline_ptx, ptx_comment as ptx_comment
+from cudalang.ops.launch_control import (
+    cluster_launch_control_get_first_block_index as cluster_launch_control_get_first_block_index,
+    cluster_launch_control_is_canceled as cluster_launch_control_is_canceled,
+    cluster_launch_control_try_cancel as cluster_launch_control_try_cancel,
+)
 from cudalang.ops.loops import range as range
 from cudalang.ops.mbarrier import (
     MbarrierLayout as MbarrierLayout,
@@ -223,12 +246,72 @@ from cudalang.ops.mbarrier import (
     mbarrier_wait as mbarrier_wait,
     mbarrier_wait_parity as mbarrier_wait_parity,
 )
+from cudalang.ops.nvvm import nvvm as nvvm
 from cudalang.ops.printing import assert_ as assert_
+from cudalang.ops.store_async import (
+    store_async_cluster as store_async_cluster,
+    store_async_global as store_async_global,
+)
+from cudalang.ops.tcgen05.descriptors import (
+    Tcgen05InstructionDescriptor as Tcgen05InstructionDescriptor,
+    Tcgen05Mxf4InstructionDescriptor as Tcgen05Mxf4InstructionDescriptor,
+    Tcgen05Mxf8f6f4InstructionDescriptor as Tcgen05Mxf8f6f4InstructionDescriptor,
+    Tcgen05SharedMemoryDescriptor as Tcgen05SharedMemoryDescriptor,
+)
+from cudalang.ops.tcgen05.memory import (
+    Tcgen05CopyMulticast as Tcgen05CopyMulticast,
+    Tcgen05CopyShape as Tcgen05CopyShape,
+    Tcgen05CopySourceFormat as Tcgen05CopySourceFormat,
+    Tcgen05LoadStoreShape as Tcgen05LoadStoreShape,
+    tcgen05_allocate as tcgen05_allocate,
+    tcgen05_copy as tcgen05_copy,
+    tcgen05_deallocate as tcgen05_deallocate,
+    tcgen05_fence_after_thread_sync as tcgen05_fence_after_thread_sync,
+    tcgen05_fence_before_thread_sync as tcgen05_fence_before_thread_sync,
+    tcgen05_load as tcgen05_load,
+    tcgen05_relinquish_allocation_permit as tcgen05_relinquish_allocation_permit,
+    tcgen05_shift_down as tcgen05_shift_down,
+    tcgen05_store as tcgen05_store,
+    tcgen05_tmem_offset as tcgen05_tmem_offset,
+    tcgen05_wait_load as tcgen05_wait_load,
+    tcgen05_wait_store as tcgen05_wait_store,
+)
+from cudalang.ops.tcgen05.mma import (
+    Tcgen05MMABlockScaleKind as Tcgen05MMABlockScaleKind,
+    Tcgen05MMACollectorBBuffer as Tcgen05MMACollectorBBuffer,
+    Tcgen05MMACollectorOp as Tcgen05MMACollectorOp,
+    Tcgen05MMAKind as Tcgen05MMAKind,
+    Tcgen05MMAScaleVectorSize as Tcgen05MMAScaleVectorSize,
+    tcgen05_commit as tcgen05_commit,
+    tcgen05_mma as tcgen05_mma,
+    tcgen05_mma_block_scale as tcgen05_mma_block_scale,
+    tcgen05_mma_weight_stationary as tcgen05_mma_weight_stationary,
+)
+from cudalang.ops.tensor_cores.descriptor import WgmmaSharedMemoryDescriptor as WgmmaSharedMemoryDescriptor
+from cudalang.ops.tensor_cores.warp_matrix import (
+    MatrixLoadShape as MatrixLoadShape,
+    MatrixLoadSourceFormat as MatrixLoadSourceFormat,
+    MatrixStoreShape as MatrixStoreShape,
+    load_matrix as load_matrix,
+    mma_coordinates as mma_coordinates,
+    mma_sync as mma_sync,
+    store_matrix as store_matrix,
+)
+from cudalang.ops.tensor_cores.wgmma import (
+    WgmmaAccumulator as WgmmaAccumulator,
+    wgmma as wgmma,
+    wgmma_accumulator as wgmma_accumulator,
+    wgmma_commit_group as wgmma_commit_group,
+    wgmma_coordinates as wgmma_coordinates,
+    wgmma_fence as wgmma_fence,
+    wgmma_wait_group as wgmma_wait_group,
+)
 from cudalang.ops.tensor_map import (
     TensorMap as TensorMap,
     TMALoadMode as TMALoadMode,
     TMAStoreMode as TMAStoreMode,
     prefetch_tensor_map as prefetch_tensor_map,
+    tensor_map_im2col as tensor_map_im2col,
     tensor_map_tiled as tensor_map_tiled,
 )
 from cudalang.ops.threads import (
@@ -294,5 +377,16 @@ from cudalang.runtime.device import (
 from cudalang.runtime.kernel import Kernel as Kernel, kernel as kernel
 from cudalang.runtime.launch import launch as launch
 from cudalang.runtime.streams import default_stream as default_stream
+from cudalang.sim import Simulator as Simulator
 from cudalang.target import TargetInfo as TargetInfo
 from cudalang.version import VERSION as __version__  # noqa: F401
+
+# The spellings of cuda.lang.
+_inline_ptx, _libdevice, _nvvm = inline_ptx, libdevice, nvvm
+
+if not _typing.TYPE_CHECKING:  # which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in ("kernels", "pipeline", "tile"):  # built on the names above, and loaded on first use
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -49,6 +49,8 @@ CASES = [
     ("for x in range(f[0]): pass", TYPE, "integers"),
     ("if a: pass", TYPE, "condition"),
     ("with n: pass", TYPE, "context manager"),
+    ("x = {1: 2}.get(n, 0)", TYPE, "compile-time arguments"),
+    ("x = cl.Scalar(1)", TYPE, "created directly"),
     ("n()", TYPE, "not callable"),
     ("x = n is True", TYPE, "identity"),
     ("x = n + 'a'", TYPE, "cannot apply add to int32 and 'a'"),

@@ -278,7 +278,8 @@ def test_bit_functions():
 
 
 def test_named_operators():
-    names = "floordiv mod bitwise_and bitwise_or bitwise_xor equal not_equal less less_equal greater greater_equal"
+    names = "floordiv mod bitwise_and bitwise_or bitwise_xor equal not_equal"
+    names += " less less_equal greater greater_equal"
     a, b = array([-11, 11, 4], cl.int32), array([4, -4, 4], cl.int32)
     actual = evaluate(
         lambda x, y: (

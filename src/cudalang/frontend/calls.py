@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from cudalang.dtypes import DType
 from cudalang.errors import CudaLangError, StaticEvalError, TypeCheckingError
 from cudalang.frontend import native, structure
 from cudalang.frontend.dependencies import MISSING
@@ -48,6 +49,8 @@ def call(ev: Evaluator, function: Any, /, *arguments: Any, **keywords: Any) -> A
 def call_unused(ev: Evaluator, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if isinstance(function, MethodType):
         return call_unused(ev, function.__func__, (function.__self__, *arguments), keywords)
+    if isinstance(function, type) and issubclass(function, RuntimeValue) and not function.is_constructible:
+        raise TypeCheckingError(f"a {function.__name__} cannot be created directly")
     if native.is_compiler_code(function):
         return native.run(function, *arguments, **keywords)
     if isinstance(function, Closure):
@@ -91,14 +94,17 @@ def _not_callable(function: Any) -> TypeCheckingError:
 
 
 def _call_pure(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    # Casts and containers' methods take run-time values as they are.
-    if not hasattr(function, "bitwidth") and not isinstance(getattr(function, "__self__", None), dict):
-        if function not in (dict, type, callable, slice) and structure.holds_run_time_value(
-            [*arguments, keywords]
-        ):
-            raise TypeCheckingError(f"{describe(function)}() needs compile-time arguments")
-        arguments = arguments if function in (dict, type) else structure.to_plain(tuple(arguments))
-    return native.run(function, *arguments, **keywords)
+    if isinstance(function, DType) or function in (dict, type, callable, slice):
+        return native.run(function, *arguments, **keywords)  # these take run-time values as they are
+    is_lookup = isinstance(getattr(function, "__self__", None), dict)  # its default may be one too
+    if structure.holds_run_time_value(arguments[:1] if is_lookup else (*arguments, keywords)):
+        raise TypeCheckingError(f"{describe(function)}() needs compile-time arguments")
+    plain = (
+        (*structure.to_plain(tuple(arguments[:1])), *arguments[1:])
+        if is_lookup
+        else structure.to_plain(tuple(arguments))
+    )
+    return native.run(function, *plain, **keywords)
 
 
 def run_static(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
@@ -128,7 +129,7 @@ class Evaluator:
             value = function.__globals__.get(name, MISSING)
         else:
             value = self.dependencies.read_global(function.__globals__, name)
-        return function.__builtins__.get(name, MISSING) if value is MISSING else value
+        return vars(builtins).get(name, MISSING) if value is MISSING else value
 
     def leave_scope(self, scope: Scope) -> None:
         """Stop merging and carrying a finished scope's variables, unless a closure may still assign them."""

@@ -25,7 +25,7 @@ def _range(ev: Evaluator, *bounds: Any) -> range | LoopRange:
     plain = structure.to_plain(bounds)
     if all(isinstance(bound, int) and abs(bound) < 1 << 31 for bound in plain):
         return range(*plain)
-    return LoopRange(0, bounds[0], 1) if len(bounds) == 1 else LoopRange(*(*bounds, 1)[:3])
+    return LoopRange.of(bounds)
 
 
 def _len(ev: Evaluator, value: Any, /) -> Any:

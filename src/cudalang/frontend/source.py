@@ -81,7 +81,8 @@ def _parse(text: str) -> _Module:
         if isinstance(node, ast.Lambda):
             functions["<lambda>", node.lineno].append(node)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            functions[node.name, (node.decorator_list or [node])[0].lineno].append(node)
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            functions[node.name, first_line].append(node)
     return _Module(tree, functions)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
+from cudalang.dtypes import DType
 from cudalang.errors import TypeCheckingError
 from cudalang.ir.nodes import Value
 
@@ -14,6 +15,7 @@ class RuntimeValue:
     """A Python object that stands for data which exists when the kernel runs. Its methods emit code."""
 
     __slots__ = ()
+    is_constructible = False  # whether a kernel may call the class
     __array_ufunc__ = None  # makes NumPy scalars defer to our reflected operators
 
     def parts(self) -> Sequence[object]:
@@ -89,6 +91,12 @@ class LoopRange:
     unroll: int | None = None
     bind: Callable[[Any], object] | None = None  # called in the body with the index; gives the target's value
 
+    @staticmethod
+    def of(bounds: Sequence[Any], unroll: int | None = None) -> LoopRange:
+        """From the one to three arguments of `range`."""
+        start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        return LoopRange(start, stop, step, unroll)
+
 
 class TextField(NamedTuple):
     value: object
@@ -127,6 +135,8 @@ def describe(value: object) -> str:
     if isinstance(value, tuple | list):
         items = ", ".join(map(describe, value)) if len(value) <= 4 else f"{len(value)} items"
         return f"{type(value).__name__}[{items}]"
+    if isinstance(value, DType):
+        return f"the type {value}"
     if value is None or isinstance(value, bool | str):
         return repr(value)
     if isinstance(value, int | float):

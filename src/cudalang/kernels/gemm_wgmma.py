@@ -71,7 +71,7 @@ class Operand:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.extent if self.k_major else self.tiles.shape[1]) * ROW_BYTES  # type: ignore[no-any-return]
+        return (self.extent if self.k_major else self.tiles.shape[1]) * ROW_BYTES
 
     def load(self, stage: pipeline.Stage, first: Any, step: Any) -> None:
         depth = self.tiles.shape[2]
@@ -228,7 +228,8 @@ def gemm(
         unstored = cl.Vector.fill(out.dtype(0), tiling.columns // 2)
         unstored_index = -1
         for index in schedule.indices():
-            acc, previous = cl.wgmma_accumulator(tiling.columns), None
+            acc = cl.wgmma_accumulator(tiling.columns)
+            previous: Any = None
             for step in cl.static_iter(range(max(overlapped, 1))):
                 acc, previous, state = multiply(acc, state, previous), state, state.advance()
                 if staging is not None and overlapped:

@@ -21,10 +21,7 @@ def range(*bounds: Integer, unroll: int | None = None) -> Any:
     """Python's `range`, for a loop that is unrolled `unroll` times; 1 keeps it rolled."""
     if not 1 <= len(bounds) <= 3:
         raise wrong_type("one to three bounds", bounds)
-    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return LoopRange(
-        start, stop, step, None if unroll is None else expect_constant_int(unroll, "unroll", least=1)
-    )
+    return LoopRange.of(bounds, None if unroll is None else expect_constant_int(unroll, "unroll", least=1))
 
 
 def _bound(value: object) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from cudalang import dtypes
 from cudalang.ir import build
@@ -41,7 +41,8 @@ def _shuffle(mode: str, value: _Shuffled, lane: object, width: object, mask: obj
     clamp = build.binary("or", segment, 0 if mode == "up" else WARP_SIZE - 1)
     words = [emit(rows.SHUFFLE, word, lane, clamp, mask, mode=mode) for word in to_words(elements)]
     results = from_words(words, elements[0].dtype, len(elements))
-    return cast(_Shuffled, Vector.of(results) if isinstance(value, Vector) else wrap(results[0]))
+    shuffled: _Shuffled = Vector.of(results) if isinstance(value, Vector) else wrap(results[0])
+    return shuffled
 
 
 @builtin

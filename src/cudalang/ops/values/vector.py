@@ -72,6 +72,7 @@ class Vector(Operators, RuntimeValue):
     """
 
     __slots__ = ("elements",)
+    is_constructible = True
     elements: tuple[Value, ...]
 
     def __init__(self, *elements: Real | Vector, dtype: DType | None = None) -> None:

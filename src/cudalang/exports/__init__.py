@@ -1,1 +1,0 @@
-"""The public names of each hardware area."""

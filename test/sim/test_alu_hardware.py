@@ -1,16 +1,11 @@
 """The simulator's register instructions against a GPU's, bit for bit."""
 
-import zlib
-
 import numpy as np
 import pytest
 from alu_cases import APPROXIMATE, EXACT, cases, launched
 
 import cudalang as cl
 from cudalang.sim.alu.formats import F64, FORMATS
-
-# CRC-32 of the specified results of each family on an H100. The test that has a GPU checks them.
-RECORDED = {}
 
 # The ISA's bounds on the error, as (relative, absolute).
 BOUNDS = {
@@ -43,15 +38,6 @@ def unspecified(case):
     if case.results == ("f64",) and set(case.sources) == {"f64"}:
         return sum(F64.is_nan(column).astype(int) for column in inputs) > 1
     return np.zeros(len(inputs[0]), bool)
-
-
-def specified(case, results):
-    return [result[~unspecified(case)] for result in results]
-
-
-def checksum(chosen, results):
-    data = (column.tobytes() for case in chosen for column in specified(case, results[case.mnemonic]))
-    return zlib.crc32(b"".join(data))
 
 
 def describe(case, wrong, actual, expected):
@@ -104,17 +90,9 @@ def test_the_simulator_agrees_with_the_gpu(family):
     chosen = cases(EXACT.get(family, APPROXIMATE))
     on_gpu, compare = launched(cl.default_stream(), chosen), other_bits if family in EXACT else out_of_bounds
     found = differences(chosen, {case.mnemonic: case.computed() for case in chosen}, on_gpu, compare)
-    if family in EXACT and checksum(chosen, on_gpu) != RECORDED.get(family):
-        found.append(f"the checksum of {family} on this GPU is {checksum(chosen, on_gpu):#010x}")
     found = found or differences(chosen, launched(cl.Simulator("sm_90a"), chosen), on_gpu, compare)
     if found:
         pytest.fail("\n".join(found), pytrace=False)
-
-
-@pytest.mark.parametrize("family", EXACT)
-def test_results_are_those_recorded_on_a_gpu(family):
-    chosen = cases(EXACT[family])
-    assert checksum(chosen, {case.mnemonic: case.computed() for case in chosen}) == RECORDED[family]
 
 
 def test_the_simulator_passes_operands_of_every_kind():

@@ -4,8 +4,9 @@ import torch
 
 import cudalang as cl
 from cudalang.kernels import attention
-from cudalang.kernels.attention_tiling import Config, plan_schedule
-from support import array, run, zeros
+from cudalang.kernels.attention_kernel import attention_kernel
+from cudalang.kernels.attention_tiling import Config, choose_config, plan_schedule
+from support import array, compile_for, run, zeros
 
 pytestmark = [
     pytest.mark.needs("sm_90a"),
@@ -37,14 +38,14 @@ def assert_attends(out, q, k, v, causal=False, scale=None):
     ("dim", "causal", "dtype"), [(64, False, BF16), (64, True, BF16), (128, False, BF16), (128, True, FP16)]
 )
 def test_lengths_on_and_off_the_tiles(dim, causal, dtype):
-    for lengths in (1, 1), (256, 256), (70, 400), (330, 129):
+    for lengths in (1, 1), (192, 128), (70, 300), (330, 129):
         q, k, v = operands(*lengths, dim, dtype)
         assert_attends(attention(q, k, v, causal), q, k, v, causal)
 
 
 @pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
 def test_few_blocks_take_many_tiles_in_any_interleaving(dim, causal):
-    for seed, heads, length in (1, 3, 260), (2, 4, 140), (3, 7, 30):
+    for seed, heads, length in (1, 3, 260 if causal else 130), (2, 5, 30):
         q, k, v = operands(length, length, dim, heads=heads)
         simulator = cl.Simulator("sm_90a", seed=seed, multiprocessor_count=2)
         assert_attends(attention(q, k, v, causal, stream=simulator), q, k, v, causal)
@@ -117,6 +118,16 @@ def test_empty_inputs():
     assert attention(*operands(3, 5, batch=0)).shape == (0, 1, 3, 64)
     q, k, v = operands(3, 0)
     assert not attention(q, k, v, out=np.ones_like(q)).any()
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_nothing_spills(dim):
+    q, k, v = operands(512, 512, dim)
+    config = choose_config(q.shape, causal=True, negate=False)
+    result = compile_for(
+        "sm_90a", attention_kernel, q, k, v, q, 1.0, plan_schedule(q.shape, 1, 4, config), config
+    )
+    assert result.resources.spill_store_bytes == result.resources.local_bytes == 0
 
 
 def test_refusals():

@@ -8,10 +8,9 @@ from typing import Any
 
 import cudalang as cl
 from cudalang.abi.arguments import ArrayArgument
-from cudalang.abi.launch import DeviceProperties
 from cudalang.kernels import host
 from cudalang.kernels.attention_kernel import attention_kernel
-from cudalang.kernels.attention_tiling import Config, choose_config, plan_schedule
+from cudalang.kernels.attention_tiling import choose_config, plan_schedule
 
 _DTYPES = (cl.bfloat16, cl.float16)
 _DIMS = (64, 128)
@@ -45,8 +44,9 @@ def attention(
     _check_shapes(queries.shape, keys.shape, values.shape)
     dim = queries.shape[3]
     scale = dim**-0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not abs(scale) < 1e38:
+    if not isinstance(scale, numbers.Real) or not abs(float(scale)) < 1e38:
         raise cl.InvalidValueError(f"attention: 'scale' must be a finite float32 number, not {scale!r}")
+    scale = float(scale)
     device = host.device_of(stream, queries)
     if device.compute_capability != (9, 0):
         major, minor = device.compute_capability
@@ -64,8 +64,12 @@ def attention(
         for array, found in ((q, queries), (k, keys), (v, values))
     )
     target = out if _suits_tma(result) else _like(out, result, stream)
-    config = choose_config(queries.shape, bool(causal), bool(scale < 0))
-    _launch(stream, device, q, k, v, target, abs(float(scale)), config)
+    config = choose_config(queries.shape, bool(causal), scale < 0)
+    schedule = plan_schedule(queries.shape, keys.shape[1], device.multiprocessor_count, config)
+    arguments = (q, k, v, target, max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE), schedule, config)
+    cl.launch(
+        stream, schedule.blocks.value, None, attention_kernel, arguments, programmatic_dependent_launch=True
+    )
     return out if target is out else _copied(target, out, result, stream)
 
 
@@ -80,21 +84,6 @@ def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
     for rule, holds in rules.items():
         if not holds:
             raise cl.InvalidValueError(f"attention: {rule}, but q is {q}, k is {k} and v is {v}")
-
-
-def _launch(
-    stream: Any, device: DeviceProperties, q: Any, k: Any, v: Any, out: Any, scale: float, config: Config
-) -> None:
-    schedule = plan_schedule(tuple(q.shape), k.shape[1], device.multiprocessor_count, config)
-    arguments = (q, k, v, out, max(scale * math.log2(math.e), _SMALLEST_SCALE), schedule, config)
-    cl.launch(
-        stream,
-        schedule.blocks.value * config.cluster,
-        None,
-        attention_kernel,
-        arguments,
-        programmatic_dependent_launch=config.pdl,
-    )
 
 
 def _suits_tma(array: ArrayArgument) -> bool:

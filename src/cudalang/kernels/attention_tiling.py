@@ -18,22 +18,22 @@ class Config:
     negate: bool = False  # the scores, for a negative scale
     groups: int = 2  # warpgroups that multiply
     keys: int = 128  # in one block
-    k_stages: int = 2
-    v_stages: int = 2
-    cluster: int = 1
-    q_registers: bool = True
-    turns: int = 1
-    overlap: int = 0
-    lazy: bool = True
-    emulated: int = 0
-    early: bool = True
-    chain: bool = True
-    pdl: bool = True
+    stages: int = 2
 
     @property
     def rows(self) -> int:
-        """The queries of a tile, which a cluster shares out."""
-        return GROUP_ROWS * self.groups * self.cluster
+        """The queries of a tile."""
+        return GROUP_ROWS * self.groups
+
+    @property
+    def q_in_registers(self) -> bool:
+        """That spares shared memory's bandwidth, but three warpgroups have no registers for it."""
+        return self.groups == 2
+
+    @property
+    def has_uneven_groups(self) -> bool:
+        """Whether a tile's early warpgroups may need one block fewer than its last."""
+        return self.causal and self.keys % self.rows != 0
 
     def blocks_seen(self, end_row: Any, key_count: Any) -> Any:
         """How many blocks of keys the queries before `end_row` need."""
@@ -44,7 +44,7 @@ class Config:
 def choose_config(shape: tuple[int, ...], causal: bool, negate: bool) -> Config:
     length, dim = shape[2:]
     if dim == 64 and length > 2 * GROUP_ROWS:
-        return Config(dim, causal, negate, groups=3, q_registers=False, k_stages=3, v_stages=3)
+        return Config(dim, causal, negate, groups=3, stages=3)
     return Config(dim, causal, negate)
 
 
@@ -56,51 +56,51 @@ class Schedule:
     cost the same; and the tiles of the `last_heads` follow singly, longest first, to even out the ends.
     """
 
+    pairs: Any
+    units: Any
     tiles: cl.FastDivisor  # in one head
     heads: cl.FastDivisor  # in one batch
     heads_per_key_head: cl.FastDivisor
     blocks: cl.FastDivisor
     last_heads: cl.FastDivisor
-    pairs: Any
-    units: Any
 
     def tile_count(self, config: Config) -> Any:
         """This block's; at least 1."""
-        return self._rounds(self.units, config) + (self._rounds(self.pairs, config) if config.causal else 0)
+        return self._rounds(self.units) + (self._rounds(self.pairs) if config.causal else 0)
 
-    def tile(self, turn: Any, config: Config) -> tuple[Any, Any, Any]:
+    def tile(self, index: Any, config: Config) -> tuple[Any, Any, Any]:
         """The first query, the head and the batch of one of this block's tiles."""
-        last, paired_rounds = self.tiles.value - 1, self._rounds(self.pairs, config)
+        last, paired_rounds = self.tiles.value - 1, self._rounds(self.pairs)
         if not config.causal:
-            head, tile = divmod(self._unit(turn, config), self.tiles)
-        elif turn < 2 * paired_rounds:
-            head, at = divmod(2 * self._unit(turn // 2, config) + turn % 2, self.tiles)
+            head, tile = divmod(self._unit(index), self.tiles)
+        elif index < 2 * paired_rounds:
+            head, at = divmod(2 * self._unit(index // 2) + index % 2, self.tiles)
             # With an odd number of tiles, every other head runs backwards, so that two middles meet.
             at = last - at if head & self.tiles.value & 1 else at
             tile = at // 2 if at % 2 else last - at // 2
         else:
-            rank, head = divmod(self._unit(turn - paired_rounds, config) - self.pairs, self.last_heads)
+            rank, head = divmod(self._unit(index - paired_rounds) - self.pairs, self.last_heads)
             head, tile = head + 2 * self.pairs // self.tiles, last - rank
         batch, head = divmod(head, self.heads)
         return tile * config.rows, head, batch
 
-    def _unit(self, deal: Any, config: Config) -> Any:
-        own = cl.block_index(0) // config.cluster
+    def _unit(self, deal: Any) -> Any:
+        own = cl.block_index(0)
         return deal * self.blocks.value + (self.blocks.value - 1 - own if deal % 2 else own)
 
-    def _rounds(self, units: Any, config: Config) -> Any:
+    def _rounds(self, units: Any) -> Any:
         """How many of the first `units` this block gets."""
         whole = units // self.blocks
-        return whole + (self._unit(whole, config) < units)
+        return whole + (self._unit(whole) < units)
 
 
 @functools.lru_cache(maxsize=256)
 def plan_schedule(shape: tuple[int, ...], key_heads: int, multiprocessors: int, config: Config) -> Schedule:
     batch, heads, length, _ = shape
     tiles, all_heads = cl.cdiv(length, config.rows), batch * heads
-    blocks = min(all_heads * tiles, multiprocessors // config.cluster)
+    blocks = min(all_heads * tiles, multiprocessors)
     last_heads = min(all_heads, cl.cdiv(2 * blocks, tiles)) if config.causal else all_heads
     last_heads += (all_heads - last_heads) * tiles % 2
     pairs = (all_heads - last_heads) * tiles // 2
-    divisors = [cl.FastDivisor(value) for value in (tiles, heads, heads // key_heads, blocks, last_heads)]
-    return Schedule(*divisors, pairs=pairs, units=pairs + last_heads * tiles)
+    divisors = map(cl.FastDivisor, (tiles, heads, heads // key_heads, blocks, last_heads))
+    return Schedule(pairs, pairs + last_heads * tiles, *divisors)

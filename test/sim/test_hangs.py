@@ -20,7 +20,8 @@ def initialized(*counts):
 
 @twins(
     cl.DeadlockError,
-    r"threads 0-31 of block 0: .*barriers\[1\] \(phase 0, 32 of 64 arrivals pending, 0 bytes outstanding\).*only 32 came",
+    r"threads 0-31 of block 0: .*barriers\[1\] \(phase 0, 32 of 64 arrivals pending, 0 bytes outstanding\)"
+    r".*only 32 came",
     "mbarrier_wait",
     expect=[1],
     needs="sm_80",

@@ -83,7 +83,7 @@ def test_named_barrier_orders_only_its_warps(out, bug: Bug):
     out[t] = tile[t ^ (64 if bug else 32)]
 
 
-@twins(cl.RaceError, "this write and this read", "tile[t", threads=64, expect=range(32))
+@twins(cl.RaceError, r"race on tile\[0\]", "tile[t", threads=64, expect=range(32))
 def test_write_after_arriving(out, bug: Bug):
     tile, t = cl.shared_array(32, cl.int32), cl.thread_index(0)
     if t < 32:
@@ -94,7 +94,7 @@ def test_write_after_arriving(out, bug: Bug):
             tile[t] = t
     else:
         cl.barrier_sync_block(64, 1)
-        cl.barrier_sync_block(32, 2)
+        cl.barrier_sync_block(32, 2)  # this says nothing of the other warp, even if that has exited
         out[t - 32] = tile[t - 32]
 
 
@@ -354,6 +354,17 @@ def test_reading_a_peer_after_a_block_barrier(out, bug: Bug):
         cl.barrier_sync_cluster()
     out[rank] = peer[0]
     cl.barrier_sync_cluster()
+
+
+@twins(cl.RaceError, r"race on out\[0\]", "out[2] = out[0]", blocks=2, threads=1, expect=[5, 1, 5])
+def test_a_relaxed_flag_says_nothing_of_other_atomics(out, bug: Bug):
+    if cl.block_index(0) == 1:
+        cl.atomic_add(out.pointer(0), 5, memory_order="RELAXED")
+        cl.atomic_add(out.pointer(1), 1, memory_order="RELAXED" if bug else "RELEASE")
+    else:
+        while out.pointer(1).atomic_load() == 0:
+            pass
+        out[2] = out[0]
 
 
 def test_a_report_shows_both_lines_through_helpers():

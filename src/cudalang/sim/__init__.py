@@ -42,9 +42,10 @@ def _expect_int(value: object, name: str, lowest: int) -> None:
 class Simulator:
     """A GPU of architecture `arch` on the CPU. Pass it to `launch` in place of a stream.
 
-    `races` and `uninitialized` turn those checks on or off; bounds, alignment and deadlocks are always checked.
-    Runs are deterministic, and each `seed` gives another interleaving of the warps. A kernel that has not ended
-    after `max_steps` instructions is reported as hung. `multiprocessor_count` overrides the typical one.
+    `races` and `uninitialized` turn those checks on or off; bounds, alignment and deadlocks are always
+    checked. Runs are deterministic, and each `seed` gives another interleaving of the warps. A kernel that
+    has not ended after `max_steps` instructions is reported as hung. `multiprocessor_count` overrides the
+    typical one.
     """
 
     __cudalang_simulator__ = True

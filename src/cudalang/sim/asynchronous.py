@@ -225,7 +225,8 @@ class PendingWork:
             machine = self._machine
             is_own = machine.block_of(operation.lane) == block
             raise MemoryAccessError(
-                f"{machine.describe_block(block)} has exited while the {operation.what} may still be using its shared memory"
+                f"{machine.describe_block(block)} has exited while the {operation.what} may still be "
+                "using its shared memory"
                 f"\n  started by {machine.describe_thread(operation.lane)}:",
                 f"Wait for the {operation.what} before the end of the kernel." if is_own else KEEP_ALIVE,
                 operation.instruction.location,

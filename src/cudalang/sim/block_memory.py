@@ -155,7 +155,7 @@ class BlockMemory(Buffer):
             raise fault(
                 access, at, f"{verb} of {self.describe(int(offsets[at]))}, which has exited", KEEP_ALIVE
             )
-        if access.flags & AGENT == BY_THREAD and "relaxed" not in access.instruction.parts:
+        if self.shadow and access.flags & AGENT == BY_THREAD and "relaxed" not in access.instruction.parts:
             records = access.records(verb != "read")
             for block in np.unique(blocks[remote]).tolist():
                 self._visits.setdefault(block, []).append(records[remote & (blocks == block)])
@@ -172,7 +172,8 @@ class BlockMemory(Buffer):
         if len(unknown := machine.ordering.unknown(records, np.full(len(records), node))):
             text, location = describe_access(int(records[unknown[0]]), machine)
             raise MemoryAccessError(
-                f"{machine.describe_block(block)} may have exited when a peer accesses its {self._name}\n  {text}:",
+                f"{machine.describe_block(block)} may have exited when a peer accesses its {self._name}"
+                f"\n  {text}:",
                 KEEP_ALIVE,
                 location,
             )

@@ -17,10 +17,8 @@ WIDEST = 32  # the bytes of the widest access; a buffer's start and length are m
 
 
 def poisoned(count: int, dtype: Any = np.uint8) -> Array:
-    itemsize = np.dtype(dtype).itemsize
-    return (
-        np.full((count * itemsize + 1) // 2, POISON, np.uint16).view(np.uint8)[: count * itemsize].view(dtype)
-    )
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer(np.full((size + 1) // 2, POISON, np.uint16), dtype, count)
 
 
 def element_name(name: str, index: int, shape: Sequence[int]) -> str:

@@ -64,7 +64,7 @@ class Region(Buffer):
         self.high = max(named.array.byte_span()[1] for named in arrays)
         self.base = self.low - self.low % WIDEST
         length = self.high - self.base + -self.high % WIDEST
-        super().__init__(np.frombuffer((ctypes.c_char * length).from_address(self.base), np.uint8))
+        super().__init__(np.ctypeslib.as_array((ctypes.c_uint8 * length).from_address(self.base)))
         self.valid: Array | None = None  # a flag for each byte, if the span has holes
         if not all(named.is_dense() for named in arrays):
             self.valid = sparse_zeros(length, np.uint8)
@@ -156,6 +156,12 @@ class GlobalMemory:
         self._heap = heap
         if heap and (region := self.region_at(heap.named.array.address)):
             region.valid = heap.valid
+
+    def close(self) -> None:
+        """Let go of the arguments and their shadows now, without waiting for the collector of cycles."""
+        for region in self._regions:
+            vars(region).clear()
+        self._regions, self._starts, self._arguments = [], [], []
 
     def region_at(self, address: int) -> Region | None:
         index = bisect.bisect_right(self._starts, address) - 1

@@ -105,7 +105,8 @@ class Grid:
             )
         if self.launch.cooperative and self._cluster_count > self._resident_clusters():
             raise LaunchError(
-                f"{plan.name}: a cooperative launch needs all of its {block_count:,} blocks resident at once, "
+                f"{plan.name}: a cooperative launch needs all of its {block_count:,} blocks "
+                "resident at once, "
                 f"but {self._resident_clusters() * self.cluster_size:,} fit",
                 "Size the grid with cl.occupancy.",
             )
@@ -116,6 +117,7 @@ class Grid:
                     self._next_cluster += count
                     Machine(self, first * self.cluster_size, count * self.cluster_size).run()
         finally:
+            self.global_memory.close()
             if self.output:
                 sys.stdout.write("".join(self.output))
                 sys.stdout.flush()

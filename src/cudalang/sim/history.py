@@ -1,8 +1,8 @@
 """Happens-before, kept as a graph that only grows and is searched only when two accesses conflict.
 
 A node stands for a body of knowledge: all that its two parents stand for, and perhaps one fact, which says
-that everything an actor did before the node was made has happened. Nodes are numbered in order of time, and an
-access is stamped with such a number, so a search for it never has to go below its stamp. Node 0 knows nothing.
+that everything an actor did before the node was made has happened. Node 0 knows nothing. Nodes are numbered
+in order of time, and an access is stamped with such a number, so a search for it never goes below its stamp.
 Vector clocks would cost time and space in proportion to the number of threads at each synchronisation.
 """
 
@@ -17,9 +17,10 @@ import numpy as np
 
 from cudalang.sim.operands import Array, Instruction
 
-# An actor is its number times ACTOR_KINDS, plus its kind. An operation's number is the stamp of its access.
+# An actor is its number times ACTOR_KINDS, plus its kind. An operation's number is the stamp of its access,
+# and an atomic write's is its stamp and thread.
 ACTOR_KINDS = 8
-NOBODY, THREAD, WARP, BLOCK, COPIES, OPERATION, PROXY_FENCE, ATOMICS = range(8)
+NOBODY, THREAD, WARP, BLOCK, COPIES, OPERATION, PROXY_FENCE, ATOMIC_WRITE = range(8)
 # The number of a PROXY_FENCE is a set of these. Its left parent is what has passed through the fence.
 FENCES_SHARED, FENCES_GLOBAL = 1, 2
 
@@ -49,6 +50,7 @@ class History:
         )
         self._sites: dict[tuple[Instruction, str | None], int] = {}
         self._searches: dict[tuple[int, int], _Search] = {}
+        self.hubs: set[int] = set()  # nodes that many threads have acquired, whose one search serves them all
 
     def __len__(self) -> int:
         return len(self.actors)
@@ -86,7 +88,7 @@ class History:
         return list(self._sites)[self.lefts[stamp]]
 
     def knows(self, node: int, actors: Sequence[int], stamp: int, fence: int = 0) -> bool:
-        """Whether `node` has a later fact than `stamp` on any of `actors`; with `fence`, behind such a one."""
+        """Whether `node` has a fact after `stamp` on any of `actors`; with `fence`, behind such a fence."""
         if node < stamp:
             return False
         search = self._searches.get((node, fence))
@@ -94,7 +96,11 @@ class History:
             if len(self._searches) >= _REMEMBERED_SEARCHES:
                 self._searches = dict(list(self._searches.items())[_REMEMBERED_SEARCHES // 2 :])
             search = self._searches[node, fence] = _Search(node, fence)
-        return search.has(actors, stamp) or self._extend(search, actors, stamp, fence)
+        return (
+            search.has(actors, stamp)
+            or any(self.knows(hub, actors, stamp) for hub in search.hubs)
+            or self._extend(search, actors, stamp, fence)
+        )
 
     def _extend(self, search: _Search, wanted: Sequence[int], stamp: int, fence: int) -> bool:
         frontier, facts = search.frontier, search.facts
@@ -103,6 +109,11 @@ class History:
             if entry == search.latest:
                 continue
             search.latest, node, counts = entry, entry >> 1, entry & 1
+            if counts and node in self.hubs and search.root not in self.hubs:
+                search.hubs.append(node)
+                if self.knows(node, wanted, stamp):
+                    return True
+                continue
             actor, left, right = self.actors[node], self.lefts[node], self.rights[node]
             if right:
                 heapq.heappush(frontier, -(2 * right + counts))
@@ -127,13 +138,14 @@ class History:
 class _Search:
     """A search from one node, newest first, that goes only as far back as questions have needed."""
 
-    __slots__ = ("facts", "frontier", "latest")
+    __slots__ = ("facts", "frontier", "hubs", "latest", "root")
 
     def __init__(self, node: int, fence: int) -> None:
         # An entry is twice a node, plus one if its facts count, negated for the sake of the heap.
         self.frontier = [-(2 * node + (not fence))]
         self.facts: dict[int, int] = {}
-        self.latest = -1
+        self.root, self.latest = node, -1
+        self.hubs: list[int] = []
 
     def has(self, actors: Iterable[int], stamp: int) -> bool:
         return any(self.facts.get(actor, 0) >= stamp for actor in actors)

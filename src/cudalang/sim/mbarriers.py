@@ -105,18 +105,21 @@ class Mbarrier:
             )
         if arrived:
             return (
-                f"{self.name} needs {_counted(self.participants, 'arrival')} in each phase, but only {arrived:,} "
+                f"{self.name} needs {_counted(self.participants, 'arrival')} in each phase, "
+                f"but only {arrived:,} "
                 "came. Check the count that it was initialised with against the threads that arrive.",
                 MISSING_ARRIVALS,
             )
         if self.phase:
             return (
                 f"the parity is wrong, or an arrival is missing. {self.name} has completed "
-                f"{_counted(self.phase, 'phase')}, the last with parity {1 - parity}, and nothing has arrived since.",
+                f"{_counted(self.phase, 'phase')}, the last with parity {1 - parity}, "
+                "and nothing has arrived since.",
                 IDLE_MBARRIER,
             )
         return (
-            f"nothing has ever arrived at {self.name}. If this wait is meant to pass at once, as a producer's "
+            f"nothing has ever arrived at {self.name}. If this wait is meant to pass at once, "
+            "as a producer's "
             "first wait for an empty slot is, it needs parity 1.",
             IDLE_MBARRIER,
         )
@@ -154,7 +157,7 @@ class Mbarriers:
             remote = offsets // self._shared.layout.size != self._machine.block_of(access.lanes)
             if remote.any():
                 name = self._shared.describe(int(offsets[remote.argmax()]))
-                hint = "A thread can only arrive at a peer's mbarrier, and needs a SHARED_CLUSTER pointer for that."
+                hint = "A peer's mbarrier takes only arrivals, through a SHARED_CLUSTER pointer."
                 raise fault(
                     access, remote.argmax(), f"mbarrier {name} is not in the thread's own block", hint
                 )

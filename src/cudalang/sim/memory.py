@@ -26,13 +26,11 @@ WINDOWS = {"shared::cluster": 0x7000_0001 << WINDOW_SHIFT, "local": 0x7000_0003 
 _FIRST_WINDOW = 0x7000_0000 << WINDOW_SHIFT
 SPACES = {
     **{name: name for name in ("global", "shared", "shared::cluster", "local")},
-
-        "shared::cta": "shared",
-        "const": "global",
-        "param": "param",
-        "param::entry": "param",
-        "param::func": "param"
-    ,
+    "shared::cta": "shared",
+    "const": "global",
+    "param": "param",
+    "param::entry": "param",
+    "param::func": "param",
 }
 
 
@@ -65,7 +63,8 @@ class Memory:
                     raise fault(
                         place.part_of(access),
                         at,
-                        f"misaligned {verb} of {size} bytes at {place.buffer.describe(int(place.offsets[at]))}: "
+                        f"misaligned {verb} of {size} bytes at "
+                        f"{place.buffer.describe(int(place.offsets[at]))}: "
                         f"the address is {excess[at]} bytes past a multiple of {size}",
                     )
         return places
@@ -110,7 +109,7 @@ class Memory:
     def store(
         self, space: str, addresses: Array, pieces: Array, access: Access, origins: Array | None = None
     ) -> None:
-        """`origins` has a row for each piece: for each value in it, the stamp of the read that made it undefined."""
+        """`origins` has, for each value of each piece, the stamp of the read that made it undefined, or 0."""
         self._machine.note_change()
         for place in self.locate(space, addresses, pieces.itemsize, access, "write"):
             part, initialized = place.part_of(access), None
@@ -128,7 +127,8 @@ class Memory:
             self.undefined_use = fault(
                 access,
                 at,
-                f"a value from uninitialised shared memory is written to {place.buffer.describe(int(place.offsets[at]))}"
+                f"a value from uninitialised shared memory is written to "
+                f"{place.buffer.describe(int(place.offsets[at]))}"
                 f"\n  it was read from {what}, which nothing had written:{shown(source.location)}",
-                "Shared memory starts with whatever the previous block left there. Write it before reading it.",
+                "Shared memory starts with whatever an earlier block left there. Write it first.",
             )

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudalang.sim.history import (
     ACTOR_KINDS,
-    ATOMICS,
+    ATOMIC_WRITE,
     BLOCK,
     COPIES,
     NOBODY,
@@ -25,7 +25,6 @@ from cudalang.sim.records import (
     BY_COPY,
     BY_THREAD,
     IDENTITY,
-    SCOPE,
     STAMP_SHIFT,
     THREAD_SHIFT,
     Access,
@@ -43,6 +42,10 @@ def whole_warps(lanes: Array) -> bool:
     return len(lanes) % 32 == 0 and bool(
         ((lanes[31::32] - lanes[::32] == 31) & (lanes[::32] & 31 == 0)).all()
     )
+
+
+def atomic_write_actor(records: Any) -> Any:
+    return (records >> THREAD_SHIFT) * ACTOR_KINDS + ATOMIC_WRITE
 
 
 class Ordering:
@@ -190,7 +193,7 @@ class Ordering:
             answers[node, record] = bool(actors) and self.history.knows(
                 node, actors, record >> STAMP_SHIFT, fence
             )
-        return np.array([answers[question] for question in questions])[starts.cumsum() - 1]
+        return np.array([answers[question] for question in questions]).take(starts.cumsum() - 1)
 
     def _actors_of(self, record: int, by_thread: bool) -> tuple[int, ...]:
         thread, agent = thread_of(record), record & AGENT
@@ -200,5 +203,4 @@ class Ordering:
             return ((record >> STAMP_SHIFT) * ACTOR_KINDS + OPERATION,)
         block = thread // self._machine.lanes_per_block
         groups = block * ACTOR_KINDS + BLOCK, (thread >> 5) * ACTOR_KINDS + WARP
-        kinds = (THREAD, ATOMICS) if record & SCOPE else (THREAD,)
-        return (*groups, *(thread * ACTOR_KINDS + kind for kind in kinds)) if by_thread else groups
+        return (*groups, thread * ACTOR_KINDS + THREAD, atomic_write_actor(record)) if by_thread else groups

@@ -9,12 +9,15 @@ import numpy as np
 
 from cudalang.sim.buffers import Buffer
 from cudalang.sim.global_memory import Region
-from cudalang.sim.history import ATOMICS, THREAD, run_ends, run_starts
+from cudalang.sim.history import THREAD, run_ends, run_starts
 from cudalang.sim.operands import Array, Instruction
-from cudalang.sim.ordering import SCOPES
+from cudalang.sim.ordering import SCOPES, atomic_write_actor
+from cudalang.sim.records import Access
 
 if TYPE_CHECKING:
     from cudalang.sim.machine import Machine
+
+_HUB_READERS = 8
 
 
 class Semantics:
@@ -32,12 +35,13 @@ class Semantics:
 
 
 def synchronize(
-    machine: Machine, semantics: Semantics, buffer: Buffer, offsets: Array, lanes: Array, writes: Array | None
+    access: Access, semantics: Semantics, buffer: Buffer, offsets: Array, writes: Array | None
 ) -> None:
     """The entries are in the order in which they took effect. `writes` marks those that wrote, if any did.
 
     A release reaches an acquire only within the narrower of their scopes, so each scope has its own chains.
     """
+    machine, lanes = access.machine, access.lanes
     if not machine.checks.races:
         return
     ordering, nothing = machine.ordering, np.zeros_like(lanes)
@@ -59,13 +63,9 @@ def synchronize(
         seen.append((None if semantics.acquires and in_reach else scope, nodes))
     if machine.program.has_weaker_atomics:
         # Whatever its order, a read comes after the atomic writes whose result it sees.
-        released = None if writes is None else (ordering.actors(lanes, ATOMICS) * writes, nothing)
-        seen.append(
-            (
-                None,
-                _pass_on(machine, buffer.releases.setdefault("", {}), offsets, released, semantics.is_update),
-            )
-        )
+        released = None if writes is None else (atomic_write_actor(access.records(True)) * writes, nothing)
+        heads = buffer.releases.setdefault("", {})
+        seen.append((None, _pass_on(machine, heads, offsets, released, semantics.is_update)))
     order = np.argsort(lanes, kind="stable")
     for fence_scope, nodes in seen if semantics.reads else ():
         if nodes.any() and fence_scope:
@@ -89,11 +89,13 @@ def _pass_on(
     starts = run_starts(keys[order])
     distinct = keys[order][starts].tolist()
     before = np.fromiter(map(heads.get, distinct, itertools.repeat(0)), np.int64, len(distinct))
-    found = before[starts.cumsum() - 1]
+    found: Array = before[starts.cumsum() - 1]
     if released is not None and (adds or not is_update):
         # A store starts a new sequence of releases, where an update continues it.
         nodes = machine.history.chain(starts, released[0][order], released[1][order], before * is_update)
         heads.update(zip(distinct, nodes[run_ends(starts)].tolist(), strict=True))
         found = np.where(starts, found, np.roll(nodes, 1))
+    else:
+        machine.history.hubs.update(before[np.bincount(starts.cumsum() - 1) >= _HUB_READERS].tolist())
     found[order] = found.copy()
     return found

@@ -1,7 +1,7 @@
 """Chooses which threads run, and notices when none can.
 
-The threads at the lowest instruction run first, so those that diverged meet again. Threads that go round a loop
-polling something stand aside until no others can run. Only then does asynchronous work complete.
+The threads at the lowest instruction run first, so those that diverged meet again. Threads that go round a
+loop polling something stand aside until no others can run. Only then does asynchronous work complete.
 """
 
 from __future__ import annotations
@@ -181,7 +181,7 @@ class Scheduler:
 
     def _in_whole_units(self, lanes: Array, width: int) -> Array:
         units = run_starts(lanes - lanes % self._machine.lanes_per_block % width).cumsum() - 1
-        return np.equal(np.bincount(units), width)[units]
+        return np.array(np.bincount(units)[units] == width)
 
     def retry(self, threads: Threads, waiting_for: str) -> object:
         wait = plain_wait(
@@ -235,10 +235,11 @@ class Scheduler:
             )
 
     def _stuck(self) -> list[tuple[Array, Wait]]:
-        stuck = [(entry.threads.lanes, entry.wait) for entry in (*self._blocked, *self._polling)]
+        stuck = [(entry.threads.lanes, entry.wait) for entry in self._blocked]
+        stuck += [(entry.threads.lanes, entry.wait) for entry in self._polling]
         for threads, width in self._converging.values():
             unit, instruction = "warp" if width == 32 else "warpgroup", threads.instruction
-            cause = f"all {width} threads of a {unit} must execute {instruction.parts[0]} together, and some never do."
+            cause = f"all {width} threads of a {unit} must execute {instruction.parts[0]} together."
             stuck.append(
                 (
                     threads.lanes,
@@ -257,5 +258,5 @@ class Scheduler:
 
 
 def _endless(instruction: Instruction) -> Wait:
-    cause = "the loop never ends. If it waits for another thread, it needs an atomic_load: a plain one may be read only once."
+    cause = "the loop never ends. To see what another thread writes, it needs an atomic_load."
     return plain_wait(instruction, "going round a loop", cause, SPINNING)

@@ -19,7 +19,6 @@ from cudalang.sim.records import (
     SCOPE,
     SCOPE_FLAGS,
     STAMP_SHIFT,
-    THREAD_SHIFT,
     WITHOUT_STAMP,
     WRITES,
     Access,
@@ -29,6 +28,7 @@ from cudalang.sim.records import (
 
 # Beyond this many unordered accesses to one array, a sample is kept. That can hide a race, never invent one.
 _MOST_ENTRIES = 1 << 22
+_MOST_PAIRS = 1 << 18
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -41,13 +41,20 @@ def sparse_zeros(count: int, dtype: Any) -> Array:
 
 
 def _subdivided(cells: Array, factor: int) -> Array:
-    return (cells[:, None] * factor + np.arange(factor)).reshape(-1)
+    return np.ravel(cells[:, None] * factor + np.arange(factor))
 
 
 def _refined(table: Array, factor: int) -> Array:
     used, finer = np.flatnonzero(table), sparse_zeros(len(table) * factor, table.dtype)
     finer.reshape(-1, factor)[used] = table[used, None]
     return finer
+
+
+def _newest(cells: Array, records: Array, width: int) -> Array:
+    """The index of the newest record of each cell and each `width` threads."""
+    keys = cells << 29 | thread_of(records) // width
+    order = np.lexsort((records, keys))
+    return order.compress(run_ends(run_starts(keys[order])))
 
 
 class AccessSet:
@@ -91,7 +98,7 @@ class AccessSet:
 
     @staticmethod
     def _distinct(records: Array, latest: Array) -> Array:
-        return np.not_equal((records ^ latest) & WITHOUT_STAMP, 0)
+        return ((records ^ latest) & WITHOUT_STAMP).astype(bool)
 
     def _keep(self, cells: Array, records: Array, selection: Array) -> None:
         if selection.any():
@@ -113,11 +120,8 @@ class AccessSet:
 
     def _thin(self) -> None:
         """Keep the newest entry of each thread; if those are too many, of each warp; then a sample."""
-        for shift in (THREAD_SHIFT, THREAD_SHIFT + 5):
-            cells, records = self._all_others()
-            keys = cells << 29 | (records & WITHOUT_STAMP) >> shift
-            order = np.argsort(keys, kind="stable")
-            self._retain(order[run_ends(run_starts(keys[order]))])
+        for width in (1, 32):
+            self._retain(_newest(*self._all_others(), width))
             if self._other_count <= _MOST_ENTRIES // 2:
                 return
         self._retain(slice(None, None, 2))
@@ -127,7 +131,7 @@ class AccessSet:
         indices = np.flatnonzero(self._crowded[cells]) if self._other_count else ()
         if not len(indices):
             return None
-        # Of the lanes that know the same, two stand for all: a record is not ordered just for being one's own.
+        # Of the lanes that know the same, two stand for all: a record may be the first one's own.
         known = access.machine.ordering.known[access.lanes[indices]]
         order = np.lexsort((known, cells[indices]))
         starts = run_starts(cells[indices][order], known[order])
@@ -139,8 +143,15 @@ class AccessSet:
         other_cells, records = other_cells[found], records[found]
         if remove:
             self._retain(~found)
-        first = np.searchsorted(wanted, other_cells)
-        counts = np.searchsorted(wanted, other_cells, "right") - first
+        # With very many on both sides, only the newest record of each warp, then of each block, is kept.
+        for width in (1, 32, access.machine.lanes_per_block):
+            if width > 1:
+                newest = _newest(other_cells, records, width)
+                other_cells, records = other_cells[newest], records[newest]
+            first = np.searchsorted(wanted, other_cells)
+            counts = np.searchsorted(wanted, other_cells, "right") - first
+            if counts.sum() <= max(_MOST_PAIRS, 2 * len(records)):
+                break
         step = int(counts.sum()) // _MOST_ENTRIES + 1
         first, counts, records = first[::step], counts[::step], records[::step]
         positions = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
@@ -278,7 +289,7 @@ class Shadow:
             self._readers.add(cells[overwritten], access.select(overwritten), True)
 
     def rewrite(self, offsets: Array, size: int, access: Access) -> None:
-        """The copies that were writing these bytes have landed: from now on they count as the threads' own."""
+        """The copies to these bytes have landed: from now on they count as the threads' own writes."""
         cells, access = self._cells(offsets, size, access)
         self._writer[cells] = access.records(True)
 

@@ -1,4 +1,4 @@
-"""The arithmetic of atomic read-modify-write operations, applied in order to values that may share an address."""
+"""The arithmetic of atomic updates, applied in order to values that may share an address."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Update:
         buffer.scatter(last, self.after[ends], flags)
 
     def _one_at_a_time(self, operation: str, initial: Array, values: Array, expected: Array) -> Array:
-        unchanged = initial[self.starts.cumsum() - 1]
+        unchanged: Array = initial[self.starts.cumsum() - 1]
         if operation == "cas" and not (unchanged == expected).any():
             return unchanged
         function, results, current = _ONE_AT_A_TIME[operation], [], None

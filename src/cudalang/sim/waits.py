@@ -47,7 +47,8 @@ def number_ranges(numbers: Array) -> str:
 def describe_lanes(machine: Machine, lanes: Array) -> str:
     """Some threads of one block, by their linear indices."""
     noun = "thread" if len(lanes) == 1 else "threads"
-    return f"{noun} {number_ranges(lanes % machine.lanes_per_block)} of {machine.describe_block(machine.block_of(lanes[0]))}"
+    block = machine.describe_block(machine.block_of(lanes[0]))
+    return f"{noun} {number_ranges(lanes % machine.lanes_per_block)} of {block}"
 
 
 def deadlock(

@@ -66,8 +66,8 @@ Machine: the blocks that are resident together, numbered from 0, cluster by clus
     ordering.synchronize_warps(lanes)        orders the accesses of whole warps, as bar.warp.sync does
     ordering.fence(lanes, scope, acquires, releases)
 
-A handler that cannot go on yet (tensor memory is full) returns `threads.retry("free tensor memory")` before it
-changes anything; it runs again after others have, and the text appears in a deadlock's report. Whatever
+A handler that cannot go on yet (tensor memory is full) returns `threads.retry("free tensor memory")` before
+it changes anything; it runs again after others have, and the text appears in a deadlock's report. Whatever
 may unblock it calls `machine.note_change()`. With `only=mask`, the other lanes go on.
 """
 

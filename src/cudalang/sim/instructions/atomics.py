@@ -63,8 +63,9 @@ def _atomic(instruction: Instruction) -> Handler:
                 else update.before == expected[entries][update.order]
             )
             # It acquires before the check, so that what it acquires orders the update itself.
-            part.stamped()
-            synchronize(machine, semantics, place.buffer, offsets, lanes, writes if writes.any() else None)
+            synchronize(
+                part.for_lanes(lanes), semantics, place.buffer, offsets, writes if writes.any() else None
+            )
             place.buffer.check_write(place.offsets, Access.pieces(values.T[entries], len(entries)), part)
             if returns:
                 note_poll(threads, place)

@@ -12,7 +12,7 @@ from cudalang.errors import DeadlockError, SimulationError
 from cudalang.sim.history import run_starts
 from cudalang.sim.instructions.registry import Handler, handles
 from cudalang.sim.machine import Machine
-from cudalang.sim.operands import Array, Instruction
+from cudalang.sim.operands import SINK, Array, Instruction
 from cudalang.sim.race_reports import shown
 from cudalang.sim.threads import Threads, reader
 from cudalang.sim.waits import AT_BARRIER, Explanation, Wait, describe_lanes, number_ranges
@@ -117,7 +117,9 @@ class BlockBarriers:
         if round_.waiting:
             lanes = np.concatenate(round_.waiting)
             self.trues[lanes], self.total[lanes] = self._vote[lanes].sum(), len(lanes)
-            if len(lanes) == machine.live_in_block[key[0]] and len(round_.waiting) == len(round_.warps):
+            if round_.thread_count in (0, machine.lanes_per_block) and len(round_.waiting) == len(
+                round_.warps
+            ):
                 machine.ordering.synchronize_blocks(np.array([key[0]]))
             else:
                 machine.ordering.known[lanes] = round_.node
@@ -152,7 +154,7 @@ def _is_aligned(instruction: Instruction) -> bool:
 @handles("bar", "barrier")
 def _block_barrier(instruction: Instruction) -> Handler:
     reduction, operands = instruction.choose(_REDUCTIONS), list(instruction.operands)
-    result, predicate = (operands.pop(0), operands.pop()) if reduction else (None, None)
+    result, predicate = (operands.pop(0), operands.pop()) if reduction else (SINK, SINK)
     read_barrier, *read_count = (reader(operand, "u32") for operand in operands)
 
     def finish(threads: Threads) -> None:
@@ -165,7 +167,7 @@ def _block_barrier(instruction: Instruction) -> Handler:
         if barriers.max() >= _BARRIERS_PER_BLOCK:
             raise threads.error(SimulationError, f"barrier_id must be 0 to 15, not {barriers.max()}")
         if read_count and np.any(bad := (counts % 32 != 0) | (counts == 0)):
-            message = f"a barrier's thread count must be a positive multiple of 32, not {np.extract(bad, counts)[0]}"
+            message = f"number_of_threads must be a positive multiple of 32, not {np.extract(bad, counts)[0]}"
             raise threads.error(SimulationError, message)
         votes = threads.read(predicate, "pred") if reduction else 0
         if not read_count and len(barriers) == 1 and _pass_together(threads):
@@ -254,7 +256,8 @@ class ClusterBarriers:
         members = np.arange(cluster * self._width, (cluster + 1) * self._width)
         live = members[machine.live[members]]
         absent = live[self._arrivals[live] <= self._completed[cluster]]
-        text = f"waiting at the cluster barrier, where {len(live) - len(absent)} of {len(live)} threads have arrived"
+        present = len(live) - len(absent)
+        text = f"waiting at the cluster barrier, where {present} of {len(live)} threads have arrived"
         first = absent[machine.block_of(absent) == machine.block_of(absent[0])]
         return [
             Explanation(

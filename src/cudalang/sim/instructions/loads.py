@@ -101,7 +101,7 @@ def _load(instruction: Instruction) -> Handler:
         if initialized is not None:
             mark_undefined(threads, results, initialized, places)
         for place in places if flags else ():
-            synchronize(machine, semantics, place.buffer, place.offsets, place.of(threads.lanes), None)
+            synchronize(place.part_of(access), semantics, place.buffer, place.offsets, None)
             note_poll(threads, place)
 
     return run
@@ -131,6 +131,6 @@ def _store(instruction: Instruction) -> Handler:
         ):
             order = np.argsort(place.offsets, kind="stable")
             lanes, writes = place.of(threads.lanes)[order], np.ones(len(order), bool)
-            synchronize(machine, semantics, place.buffer, place.offsets[order], lanes, writes)
+            synchronize(access.for_lanes(lanes), semantics, place.buffer, place.offsets[order], writes)
 
     return run

@@ -1,7 +1,7 @@
 """The mbarrier instructions.
 
-An arrival and a wait synchronise whatever their scopes say: the hardware treats a peer's arrival like any other,
-and kernels in wide use rely on that.
+An arrival and a wait synchronise whatever their scopes say: the hardware treats a peer's arrival like any
+other, and kernels in wide use rely on that.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def _count_bytes(instruction: Instruction) -> Handler:
 @handles("mbarrier.arrive", "mbarrier.arrive_drop")
 def _arrive(instruction: Instruction) -> Handler:
     parts, operands = instruction.parts, instruction.operands
-    result, _, amount, *_ = (*[SINK] * isinstance(operands[0], Address), *operands, Immediate(1))
+    result, _, amount = ([SINK] * isinstance(operands[0], Address) + [*operands, Immediate(1)])[:3]
     drops, expects, relaxed = "arrive_drop" in parts, "expect_tx" in parts, "relaxed" in parts
 
     def run(threads: Threads) -> None:

@@ -1,4 +1,4 @@
-"""Instructions that the lanes named in a mask execute together, though perhaps at different places in the code."""
+"""Instructions that the lanes named in a mask execute together, perhaps at different places in the code."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Teams:
 
     @property
     def bits(self) -> Array:
-        return np.left_shift(1, self.lanes & 31).astype(np.uint32)
+        return np.array(1 << (self.lanes & 31), np.uint32)
 
     def reduce(self, ufunc: np.ufunc, values: Array) -> Array:
         """Each lane gets its team's result."""
@@ -124,8 +124,9 @@ def _collective(
         teams, values = Teams(machine, threads.lanes, masks), [source(threads) for source in sources]
         if not teams.are_whole_warps and not (named := teams.bits & masks).all():
             at = named.argmin()
-            message = f"lane {threads.lanes[at] & 31} executes {instruction.parts[0]} with mask {threads.spread(masks)[at]:#010x}, which leaves it out"
-            raise threads.error(SimulationError, message, lane=threads.lanes[at])
+            lane, mask = threads.lanes[at], threads.spread(masks)[at]
+            message = f"mask {mask:#010x} leaves out lane {lane & 31}, which makes the call"
+            raise threads.error(SimulationError, message, lane=lane)
         if teams.are_whole_warps or not teams.missing().any():
             write(threads, compute(teams, *values))
             return None

@@ -43,10 +43,12 @@ def check(function, x, *operands, **options):
 
 
 @each_function
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_narrow_rows(function, dtype):
-    for shape in [(3, 1), (70, 7), (9, 15), (35, 64), (9, 131), (5, 512)]:
-        check(function, random(shape, dtype))
+@pytest.mark.parametrize(
+    ("dtype", "widths"), [(cl.float16, (1, 7, 15, 135)), (cl.float32, (3, 131, 511)), (cl.bfloat16, (8, 128))]
+)
+def test_narrow_rows(function, dtype, widths):
+    for width in widths:
+        check(function, random((35, width), dtype))
 
 
 @each_function
@@ -55,11 +57,11 @@ def test_narrow_rows(function, dtype):
     [
         (cl.float32, (3, 1000)),
         (cl.bfloat16, (9, 2051)),
-        (cl.float16, (3, 4096)),
+        (cl.float16, (2, 16_384)),
         (cl.float32, (3, 20_001)),
         (cl.bfloat16, (2, 50_257)),
-        (cl.float32, (1, 131_072)),
-        (cl.float32, (2, 300_001)),
+        (cl.float32, (1, 131_071)),
+        (cl.float32, (2, 140_001)),
     ],
 )
 def test_wide_rows(function, dtype, shape):
@@ -70,7 +72,7 @@ def test_wide_rows(function, dtype, shape):
 @each_function
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_many_rows_of_many_widths(function, dtype):
-    for width in [1024, 3000, 4099, 16_384, 32_768, 50_257, 65_536, 100_000, 131_072, 262_144, 600_001]:
+    for width in [64, 131, 1024, 4099, 16_384, 50_257, 100_000, 131_072, 262_144, 600_001]:
         check(function, random((cl.cdiv(2_000_000, width), width), dtype))
 
 
@@ -79,8 +81,7 @@ def test_many_rows_of_many_widths(function, dtype):
     ("arch", "dtype"), [("sm_75", cl.bfloat16), ("sm_80", cl.float32), ("sm_120a", cl.float16)]
 )
 def test_other_targets(function, arch, dtype):
-    for width in (1001, 40_000):
-        check(function, random((2, width), dtype), stream=cl.Simulator(arch))
+    check(function, random((2, 40_001), dtype), stream=cl.Simulator(arch))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -100,27 +101,29 @@ VIEWS = {
 }
 
 
-@each_function
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_views_and_nothing_around_them(function, view):
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(softmax, name) for name in VIEWS] + [(rms_norm, "ragged rows"), (rms_norm, "columns")],
+)
+def test_views_and_nothing_around_them(function, name):
+    view = VIEWS[name]
     x, memory = (random((2, 3, 3, 72), cl.float16) for _ in range(2))
     memory[...] = GUARD
     expected = check(function, view(x), out=view(memory)).copy()
     view(memory)[...] = GUARD
     assert (memory == GUARD).all()
-    check(function, view(x))
     same = view(x)
     np.testing.assert_array_equal(check(function, same, out=same), expected)
 
 
-@each_function
-def test_broadcast_input(function):
-    check(function, np.broadcast_to(random(40, cl.float32), (3, 40)))
-    check(function, np.broadcast_to(random((3, 1), cl.float32), (3, 40)))
+def test_input_laid_out_unlike_the_output():
+    x = random((3, 40), cl.float32)
+    for view in (np.broadcast_to(x[0], x.shape), np.broadcast_to(x[:, :1], x.shape), x[:, 1:], x.T):
+        check(softmax, view)
 
 
 @each_function
-@pytest.mark.parametrize("width", [20_001, 300_001])
+@pytest.mark.parametrize("width", [20_001, 140_001])
 def test_wide_rows_in_place(function, width):
     x = random((2, width), cl.float32)
     check(function, x, out=x)

@@ -10,14 +10,22 @@ import numpy as np
 
 import cudalang as cl
 from cudalang.abi.arguments import ArrayArgument
-from cudalang.kernels import host, rows_device
-from cudalang.kernels.rows_device import WARP, Layout, RmsNorm, Softmax, Tiling
+from cudalang.kernels import host
+from cudalang.kernels.rows_device import (
+    MAX_WARPS,
+    WARP,
+    Layout,
+    RmsNorm,
+    Softmax,
+    Tiling,
+    in_registers,
+    in_shared_memory,
+    in_two_passes,
+)
 
 _FLOATS = (cl.float32, cl.bfloat16, cl.float16)
 _MAX_WIDTH = 1 << 30  # columns are int32, and a thread's may lie past the end
-
-_in_registers = cl.kernel(rows_device.in_registers, max_threads_per_block=512)
-_in_two_passes = cl.kernel(rows_device.in_two_passes, max_threads_per_block=512)
+_MAX_BLOCKS = 8  # in a cluster, on every GPU that has them
 
 
 def softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -103,22 +111,22 @@ class _Plan(NamedTuple):
 
 
 def _plan(width: int, vector: int, ragged: bool, has_clusters: bool) -> _Plan:
+    """Small blocks, so that some of those on a multiprocessor are loading while others compute."""
     vectors = max(width // vector - ragged, 1)
     if vectors <= 16:
-        return _Plan(_in_registers, Tiling(vector, 4, 4, ragged), 4, 32)
+        return _Plan(in_registers, Tiling(vector, 4, 4, ragged, "warp"), 4, 32)
     warps = cl.cdiv(vectors, 4 * WARP)
     if warps == 1:
-        return _Plan(_in_registers, Tiling(vector, 4, WARP, ragged), WARP, 4)
-    if warps <= 16:
-        return _Plan(
-            _in_registers, Tiling(vector, 4, WARP, ragged, "block"), warps * WARP, max(4 // warps, 1)
-        )
+        return _Plan(in_registers, Tiling(vector, 4, WARP, ragged, "warp"), WARP, 4)
+    if warps <= 8:
+        return _Plan(in_registers, Tiling(vector, 4, WARP, ragged, "block"), warps * WARP, max(4 // warps, 1))
     warps = cl.cdiv(vectors, 8 * WARP)
-    if has_clusters and warps <= 128:
-        blocks = min(cl.cdiv(warps, 8), 8)
-        tiling = Tiling(vector, 8, WARP, ragged, "cluster")
-        return _Plan(_in_registers, tiling, cl.cdiv(warps, blocks) * WARP, 1, blocks)
-    return _Plan(_in_two_passes, Tiling(vector, 4, WARP, ragged, "block"), 512)
+    blocks = min(cl.cdiv(warps, 8), _MAX_BLOCKS) if has_clusters else 1
+    scope = "cluster" if blocks > 1 else "block"
+    if warps > MAX_WARPS // _MAX_BLOCKS * blocks:
+        return _Plan(in_two_passes, Tiling(vector, 4, WARP, ragged, scope), 512, 1, blocks)
+    kernel = in_shared_memory if vector == 8 and has_clusters else in_registers
+    return _Plan(kernel, Tiling(vector, 8, WARP, ragged, scope), cl.cdiv(warps, blocks) * WARP, 1, blocks)
 
 
 def _launch(

@@ -24,14 +24,19 @@ class Tiling:
 
     vector: int  # elements in one access
     pieces: int  # vectors that a thread holds
-    lanes: int = WARP  # of one warp that share a row
-    ragged: bool = False  # rows may start and end between multiples of 16 bytes
-    scope: str = "warp"  # what shares a row: "warp", "block" or "cluster"
-    load: str | None = None
-    store: str | None = None
-    early: bool = False
-    keep: bool = True
-    skew: bool = False
+    lanes: int  # of one warp that share a row
+    ragged: bool  # rows may start and end between multiples of 16 bytes
+    scope: str  # what shares a row: "warp", "block" or "cluster"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the rows of the input and the output are. Strides count elements."""
+
+    rows: Any
+    width: int
+    axes: tuple[tuple[Any, ...], ...]  # size, input stride, output stride; the innermost first
+    steps: tuple[Any, ...]  # the two strides along a row
 
 
 @dataclass(frozen=True)
@@ -42,17 +47,14 @@ class Piece:
     length: cl.Constant[int]
     exists: Any
 
-    def load(self, row: Any, step: Any, fill: float, cache: Any = None) -> cl.Vector:
-        source = row + self.column * step
-        alignment = min(16, self.length * source.pointee_dtype.itemsize)
-        return cl.Vector(
-            source.load(count=self.length, alignment=alignment, mask=self.exists, fill=fill, cache=cache)
-        )
+    def load(self, row: Any, step: Any, fill: float) -> cl.Vector:
+        source, alignment = row + self.column * step, min(16, self.length * row.pointee_dtype.itemsize)
+        return cl.Vector(source.load(count=self.length, alignment=alignment, mask=self.exists, fill=fill))
 
-    def store(self, row: Any, step: Any, values: cl.Vector, cache: Any = None) -> None:
+    def store(self, row: Any, step: Any, values: cl.Vector) -> None:
         target, dtype = row + self.column * step, row.pointee_dtype
         if self.exists:
-            target.store(values.astype(dtype), alignment=self.length * dtype.itemsize, cache=cache)
+            target.store(values.astype(dtype), alignment=self.length * dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -68,21 +70,21 @@ class Softmax:
         return cl.Vector(peak, sum([_exp(cl.float32(values) - peak).reduce("add") for values in held]))
 
     def merge(self, summaries: Any, lanes: int) -> cl.Vector:
-        peak = cl.warp_reduce(
-            functools.reduce(cl.maximum, [each[0] for each in summaries]), "max", width=lanes
-        )
+        highest = functools.reduce(cl.maximum, [each[0] for each in summaries])
+        peak = cl.warp_reduce(highest, "max", width=lanes)
         total = sum([each[1] * _exp(each[0] - peak) for each in summaries])
         return cl.Vector(peak, cl.warp_reduce(total, width=lanes))
 
-    def weights(self, piece: Piece, tiling: Tiling) -> None:
+    def weights(self, piece: Piece, tiling: Tiling) -> Any:
         return None
 
-    def apply(self, values: cl.Vector, weights: None, own: cl.Vector, whole: cl.Vector) -> Any:
-        # These are the exponentials that `summarize` took, so the compiler keeps them in registers.
+    def apply(self, values: cl.Vector, weights: Any, own: cl.Vector, whole: cl.Vector) -> Any:
+        # If `own` summarises these values, the compiler reuses the exponentials that it took for that.
         return _exp(cl.float32(values) - own[0]) * (_exp(own[0] - whole[0]) * cl.rcp(whole[1], approx=True))
 
 
 def _exp(x: Any) -> Any:
+    # Fusing the caller's subtraction with the scaling by log2(e) would overflow on rows masked with LOWEST.
     return cl.exp(x, approx=True)
 
 
@@ -103,7 +105,7 @@ class RmsNorm:
     def merge(self, summaries: Any, lanes: int) -> cl.Vector:
         return cl.Vector(cl.warp_reduce(sum([each[0] for each in summaries]), width=lanes))
 
-    def weights(self, piece: Piece, tiling: Tiling) -> cl.Vector:
+    def weights(self, piece: Piece, tiling: Tiling) -> Any:
         start, step, length = self.weight.pointer(), self.weight.strides[0], piece.length
         if length == 1 or not tiling.ragged:
             return piece.load(start, step, 0.0)
@@ -116,18 +118,8 @@ class RmsNorm:
                 pair = cl.Vector(pair[distance:], pair[:distance])
         return pair[:length]
 
-    def apply(self, values: cl.Vector, weights: cl.Vector, own: cl.Vector, whole: cl.Vector) -> Any:
+    def apply(self, values: cl.Vector, weights: Any, own: cl.Vector, whole: cl.Vector) -> Any:
         return cl.float32(values) * cl.rsqrt(whole[0] * self.inverse_width + self.eps) * cl.float32(weights)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where the rows of the input and the output are. Strides count elements."""
-
-    rows: int
-    width: int
-    axes: tuple[tuple[int, int, int], ...]  # size, input stride, output stride; the innermost first
-    steps: tuple[int, int]  # along a row
 
 
 @dataclass(frozen=True)
@@ -137,7 +129,7 @@ class Row:
     source: Any
     target: Any
     width: Any  # 0 past the last row
-    layout: Layout
+    steps: tuple[Any, ...]
     tiling: cl.Constant[Tiling]
 
     def pieces(self, start: Any = 0) -> Any:
@@ -146,42 +138,32 @@ class Row:
         thread, count, head, ends = _thread_in_row(self.tiling), self.width // vector, 0, []
         if self.tiling.ragged:
             # Aligned vectors cover the middle of the row. What they leave at its ends goes one by one.
-            head = -cl.int32(cl.bitcast(self.source, cl.int64)) // self.source.pointee_dtype.itemsize % vector
-            count = max(count - 1, 0)
+            address: Any = cl.int32(cl.bitcast(self.source, cl.int64))
+            head, count = -address // self.source.pointee_dtype.itemsize % vector, max(count - 1, 0)
             spare = [start + thread + offset for offset in cl.static_iter(range(0, 2 * vector, lanes))]
             columns = [cl.where(index < head, index, index + count * vector) for index in spare]
             ends = [Piece(column, 1, column < self.width) for column in columns]
         first = start + thread // lanes * lanes * each + thread % lanes
-        if self.tiling.skew:
-            first -= cl.int32(cl.bitcast(self.source + head, cl.int64)) // 16 % 8
         indices = [first + i * lanes for i in cl.static_iter(range(each))]
-        return [
-            Piece(head + index * vector, vector, cl.uint32(index) < cl.uint32(count)) for index in indices
-        ] + ends
+        return [Piece(head + index * vector, vector, index < count) for index in indices] + ends
 
     def load(self, pieces: Any, padding: float) -> Any:
-        step = self.layout.steps[0] if self.tiling.vector == 1 else 1
-        return tuple([piece.load(self.source, step, padding, self.tiling.load) for piece in pieces])
+        return [piece.load(self.source, self.steps[0], padding) for piece in pieces]
 
     def store(self, piece: Piece, values: cl.Vector) -> None:
-        piece.store(
-            self.target, self.layout.steps[1] if self.tiling.vector == 1 else 1, values, self.tiling.store
-        )
+        piece.store(self.target, self.steps[1], values)
 
 
-def _find_row(x: Any, out: Any, layout: Layout, tiling: Tiling, group: Any) -> Row:
+def _find_row(x: Any, out: Any, layout: Layout, tiling: Tiling) -> Row:
+    group = cl.cluster_index(0) if tiling.scope == "cluster" else cl.block_index(0)
     index = cl.int64(group) * cl.thread_count(1) + cl.thread_index(1)
     source, target, width = x.pointer(), out.pointer(), cl.where(index < layout.rows, layout.width, 0)
     for size, source_stride, target_stride in layout.axes[:-1]:
         index, position = divmod(index, size)
         source, target = source + position * source_stride, target + position * target_stride
-    return Row(
-        source + index * layout.axes[-1][1], target + index * layout.axes[-1][2], width, layout, tiling
-    )
-
-
-def _group(tiling: Tiling) -> Any:
-    return cl.cluster_index(0) if tiling.scope == "cluster" else cl.block_index(0)
+    _, source_stride, target_stride = layout.axes[-1]
+    steps = layout.steps if tiling.vector == 1 else (1, 1)
+    return Row(source + index * source_stride, target + index * target_stride, width, steps, tiling)
 
 
 def _thread_in_row(tiling: Tiling) -> Any:
@@ -189,85 +171,71 @@ def _thread_in_row(tiling: Tiling) -> Any:
     return rank * cl.thread_count(0) + cl.thread_index(0)
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """Merges the summaries of all the threads that share a row. Turns alternate between two sets of slots."""
-
-    slots: Any
-    filled: Any
-    tiling: cl.Constant[Tiling]
-
-    def merge(self, op: Any, own: cl.Vector, turn: Any = 0) -> Any:
-        summary, scope = op.merge([own], self.tiling.lanes), self.tiling.scope
-        if scope == "warp":
-            return summary
-        lane, warps, warp = cl.lane_index(), cl.thread_count(0) // WARP, _thread_in_row(self.tiling) // WARP
-        slots, size = self.slots[turn % 2, cl.thread_index(1) * warps :], 4 * len(own)
-        if scope == "block":
-            if lane == 0:
-                slots.pointer(warp).store(summary)
-            cl.syncthreads()
-        else:
-            filled, blocks = self.filled.pointer(turn % 2), cl.block_in_cluster_count(0)
-            warps *= blocks
-            if turn == 0:
-                cl.barrier_wait_cluster(aligned=True)
-            if cl.thread_index(0) == 0:
-                cl.mbarrier_arrive_expect_transaction(filled, warps * size)
-            if lane < blocks:
-                slot = cl.map_shared_to_cluster(slots.pointer(warp), lane)
-                cl.store_async_cluster(slot, summary, cl.map_shared_to_cluster(filled, lane))
-            cl.mbarrier_wait_parity(filled, turn // 2 % 2)
-        mine = [lane + i for i in cl.static_iter(range(0, MAX_WARPS if scope == "cluster" else WARP, WARP))]
-        empty = cl.Vector(*op.empty)
-        found = [
-            slots.pointer(i).load(count=len(own), alignment=size, mask=i < warps, fill=empty) for i in mine
-        ]
-        return op.merge([cl.Vector(each) for each in found], WARP)
-
-
-def _open_exchange(op: Any, tiling: Tiling) -> Exchange:
-    if tiling.scope == "warp":
-        return Exchange(None, None, tiling)
-    slots = cl.shared_array((2, MAX_WARPS, len(op.empty)), cl.float32)
-    if tiling.scope == "block":
-        return Exchange(slots, None, tiling)
-    filled = cl.shared_array(2, cl.mbarrier)
-    if cl.thread_index(0) < 2:
-        cl.mbarrier_initialize(filled.pointer(cl.thread_index(0)), 1)
+def _prepare_merge(tiling: Tiling) -> Any:
+    """The mbarrier on which a cluster's summaries count. Call it early, and nobody has to wait for it."""
+    if tiling.scope != "cluster":
+        return None
+    filled = cl.shared_array(1, cl.mbarrier).pointer()
+    if cl.thread_index(0) == 0:
+        cl.mbarrier_initialize(filled, 1)
         cl.fence("RELEASE", "CLUSTER", restriction=cl.FenceRestriction.mbarrier_initialize())
     cl.barrier_arrive_cluster(aligned=True, memory_order="RELAXED")
-    return Exchange(slots, filled, tiling)
+    return filled
 
 
+def _merge_row(op: Any, own: cl.Vector, filled: Any, tiling: Tiling) -> Any:
+    """The summary of the whole row. Each warp publishes its own, and then merges everyone's."""
+    summary = op.merge([own], tiling.lanes)
+    if tiling.scope == "warp":
+        return summary
+    slots, size = cl.shared_array((MAX_WARPS, len(own)), cl.float32), 4 * len(own)
+    lane, warps = cl.lane_index(), cl.thread_count(0) // WARP
+    first = cl.thread_index(1) * warps
+    slot = slots.pointer(first + _thread_in_row(tiling) // WARP)
+    if tiling.scope == "block":
+        if lane == 0:
+            slot.store(summary)
+        cl.syncthreads()
+    else:
+        blocks = cl.block_in_cluster_count(0)
+        warps *= blocks
+        cl.barrier_wait_cluster(aligned=True)
+        if cl.thread_index(0) == 0:
+            cl.mbarrier_arrive_expect_transaction(filled, warps * size)
+        if lane < blocks:
+            cl.store_async_cluster(
+                cl.map_shared_to_cluster(slot, lane), summary, cl.map_shared_to_cluster(filled, lane)
+            )
+        cl.mbarrier_wait_parity(filled, 0)  # so no block ends before the stores into it have landed
+    mine = [
+        lane + i for i in cl.static_iter(range(0, MAX_WARPS if tiling.scope == "cluster" else WARP, WARP))
+    ]
+    empty = cl.Vector(*op.empty)
+    found = [slots.pointer(first + i).load(count=len(own), mask=i < warps, fill=empty) for i in mine]
+    return op.merge([cl.Vector(each) for each in found], WARP)
+
+
+@cl.kernel(max_threads_per_block=512)
 def in_registers(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling]) -> None:
-    row = _find_row(x, out, layout, tiling, _group(tiling))
+    row = _find_row(x, out, layout, tiling)
     pieces = row.pieces()
     held = row.load(pieces, op.padding)
-    if tiling.early:
-        weights = [op.weights(piece, tiling) for piece in pieces]
-    exchange = _open_exchange(op, tiling)
+    filled = _prepare_merge(tiling)
     own = op.summarize(held)
-    whole = exchange.merge(op, own)
-    if not tiling.early:
-        weights = [op.weights(piece, tiling) for piece in pieces]
+    whole = _merge_row(op, own, filled, tiling)
+    weights = [op.weights(piece, tiling) for piece in pieces]
     for piece, values, weight in zip(pieces, held, weights, strict=True):
-        row.store(piece, op.apply(values, weight, own if tiling.keep else whole, whole))
+        row.store(piece, op.apply(values, weight, own, whole))
 
 
-def prefetching(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling], ahead: int) -> None:
-    later = _find_row(x, out, layout, tiling, _group(tiling) + ahead)
-    for piece in later.pieces()[: tiling.pieces]:
-        if piece.exists:
-            cl.prefetch(later.source + piece.column, level="L2")
-    in_registers(x, out, op, layout, tiling)
-
-
-def in_shared(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling]) -> None:
-    row = _find_row(x, out, layout, tiling, _group(tiling))
+@cl.kernel(max_threads_per_block=512)
+def in_shared_memory(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling]) -> None:
+    """More of a 16-bit row fits here than in registers, which would hold it as float32."""
+    row = _find_row(x, out, layout, tiling)
     pieces, each = row.pieces(), tiling.pieces
     warps = cl.thread_count(0) * cl.thread_count(1) // WARP
     stash = cl.shared_array((warps, each, WARP, tiling.vector), x.dtype, dynamic=True, alignment=128)
+    # A thread reads back only what it copied itself, so it needs no barrier.
     places = [stash.pointer((cl.warp_index(), i, cl.lane_index())) for i in cl.static_iter(range(each))]
     for piece, place in zip(pieces[:each], places, strict=True):
         if piece.exists:
@@ -276,56 +244,26 @@ def in_shared(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Til
             place.store(cl.Vector.fill(x.dtype(op.padding), tiling.vector))
     cl.copy_async_commit_group()
     ends = row.load(pieces[each:], op.padding)
-    exchange = _open_exchange(op, tiling)
-    if tiling.early:
-        weights = [op.weights(piece, tiling) for piece in pieces]
+    filled = _prepare_merge(tiling)
     cl.copy_async_wait_group(0)
-    own = op.summarize((*[place.load(count=tiling.vector) for place in places], *ends))
-    if not tiling.early:
-        weights = [op.weights(piece, tiling) for piece in pieces]
-    whole = exchange.merge(op, own)
+    own = op.summarize([place.load(count=tiling.vector) for place in places] + ends)
+    weights = [op.weights(piece, tiling) for piece in pieces]
+    whole = _merge_row(op, own, filled, tiling)
     for i, piece in enumerate(pieces):
         values = places[i].load(count=tiling.vector) if i < each else ends[i - each]
         row.store(piece, op.apply(values, weights[i], whole, whole))
 
 
-def looping(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling], turns: int) -> None:
-    first, stride = _group(tiling) * turns, 1
-    if tiling.early:
-        first, stride = (
-            _group(tiling),
-            cl.cluster_count(0) if tiling.scope == "cluster" else cl.block_count(0),
-        )
-    row = _find_row(x, out, layout, tiling, first)
-    upcoming = row.load(row.pieces(), op.padding)
-    weights = [op.weights(piece, tiling) for piece in row.pieces()]
-    exchange = _open_exchange(op, tiling)
-    for turn in cl.range(turns, unroll=1):
-        held, row = upcoming, _find_row(x, out, layout, tiling, first + turn * stride)
-        own = op.summarize(held)
-        following = _find_row(
-            x,
-            out,
-            layout,
-            tiling,
-            cl.where(turn + 1 < turns, first + (turn + 1) * stride, cl.int32(layout.rows)),
-        )
-        upcoming = following.load(following.pieces(), op.padding)
-        whole = exchange.merge(op, own, turn)
-        for piece, values, weight in zip(row.pieces(), held, weights, strict=True):
-            row.store(
-                piece, op.apply(values, op.weights(piece, tiling) if tiling.ragged else weight, own, whole)
-            )
-
-
+@cl.kernel(max_threads_per_block=512)
 def in_two_passes(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling]) -> None:
-    row, exchange = _find_row(x, out, layout, tiling, _group(tiling)), _open_exchange(op, tiling)
+    """For rows that do not fit on chip."""
+    row, filled = _find_row(x, out, layout, tiling), _prepare_merge(tiling)
     blocks = cl.block_in_cluster_count(0) if tiling.scope == "cluster" else 1
     tile = blocks * cl.thread_count(0) * tiling.pieces
     own, tiles = cl.Vector(*op.empty), cl.cdiv(layout.width // tiling.vector, tile)
     for i in range(tiles):
         own = op.merge([own, op.summarize(row.load(row.pieces(i * tile), op.padding))], 1)
-    whole = exchange.merge(op, own)
+    whole = _merge_row(op, own, filled, tiling)
     for i in range(tiles - 1, -1, -1):  # backwards, since the end of the row is likeliest to be in L2
         pieces = row.pieces(i * tile)
         for piece, values in zip(pieces, row.load(pieces, op.padding), strict=True):

@@ -106,16 +106,15 @@ def compare_with_nvcc() -> None:
             assert error < 1e-4, f"{case.kernel.__name__} ({name}) is off by {error}"
         ours, theirs = time_interleaved(variants).values()
         ratios.append(ours / theirs)
-        print(
-            f"{case.kernel.__name__:<12}{case.size:>8}{ours * 1e6:>14.1f}{theirs * 1e6:>10.1f}{ratios[-1]:>8.3f}"
-        )
+        times = f"{ours * 1e6:>14.1f}{theirs * 1e6:>10.1f}"
+        print(f"{case.kernel.__name__:<12}{case.size:>8}{times}{ratios[-1]:>8.3f}")
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.3f}")
 
 
 def compare_tma_copy() -> None:
     tma_copy = runpy.run_path(str(HERE.parent / "examples" / "tma_copy.py"))["tma_copy"]
     source, out = torch.rand(16384, 16384), torch.zeros(16384, 16384)
-    blocks = cl.device_properties().multiprocessor_count
+    blocks = source.numel() // (16 * 256) // 4  # four tiles for each
     variants = {
         "TMA": lambda: cl.launch(None, blocks, None, tma_copy, (source, out, 16, 256, 4)),
         "copy": lambda: out.copy_(source),

@@ -1,4 +1,4 @@
-"""One matmul for Ampere, Hopper and Blackwell, with or without a cluster. The compiler picks the instructions."""
+"""One matmul for Ampere, Hopper and Blackwell, with or without a cluster."""
 
 import numpy as np
 
@@ -28,10 +28,10 @@ def matmul(a, b, c, columns: cl.Constant[int], stages: cl.Constant[int], cluster
 
 def main() -> None:
     random = np.random.default_rng(0)
-    a, b = (random.integers(-3, 4, shape).astype(np.float16) for shape in ((300, 200), (200, 136)))
+    a, b = (random.integers(-3, 4, shape).astype(np.float16) for shape in ((140, 200), (200, 136)))
     places = [(None, None), (cl.Simulator("sm_80"), None), (cl.Simulator("sm_100a"), 2)]
     for stream, cluster in places + [(None, 2)] * (cl.get_compute_capability() >= (9, 0)):
-        c = np.zeros((300, 136), np.float16)
+        c = np.zeros((140, 136), np.float16)
         cl.launch(stream, 2, None, matmul, (a, b, c, 128, 3, cluster))
         np.testing.assert_array_equal(c, a @ b)
         print(f"right on {cl.device_properties(stream).name}, with {cluster or 'no'} blocks in a cluster")

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-NEEDS = {"double_buffer.py": "sm_80", "tma_copy.py": "sm_90"}
+NEEDS = {
+    "double_buffer.py": "sm_80",
+    "tma_copy.py": "sm_90",
+    "tile_blocksparse_copy.py": "sm_90",
+    "tile_matmul.py": "sm_80",
+    "tile_attention.py": "sm_80",
+}
 
 
 def documented_scripts():

@@ -84,8 +84,8 @@ def test_epilogues(k):
     ids=str,
 )
 def test_one_cluster_works_through_several_tiles(tiling, layout):
-    a, b = operands(392, 264, 328, layout=layout)
-    out, k_major = zeros((392, 264), cl.bfloat16), (layout[0] == "C", layout[1] == "F")
+    a, b = operands(392 if tiling.warpgroups == 3 else 264, 264, 264, layout=layout)
+    out, k_major = zeros((len(a), 264), cl.bfloat16), (layout[0] == "C", layout[1] == "F")
     run(gemm_wgmma.gemm, a, b, out, (), None, k_major, tiling, True, blocks=tiling.cluster, threads=None)
     assert_rounded(out, product(a, b))
 

@@ -8,22 +8,23 @@ import functools
 from cudalang import cdiv
 from cudalang.kernels.gemm_wgmma import Tiling
 
-# Cycles for one step of K, when every multiprocessor is busy.
+# Cycles for one step of K when every multiprocessor is busy, by warpgroups and columns, on an H100.
 _STEP_CYCLES = {
     (2, 256): 1024,
-    (2, 224): 915,
-    (2, 208): 860,
+    (2, 224): 935,
+    (2, 208): 880,
     (2, 192): 795,
-    (2, 176): 740,
-    (2, 160): 690,
+    (2, 176): 755,
+    (2, 160): 705,
     (2, 128): 570,
     (3, 192): 1160,
     (3, 128): 810,
-    (2, 64): 400,
-    (1, 128): 400,
-    (1, 64): 260,
+    (2, 64): 490,
+    (1, 128): 430,
+    (1, 64): 250,
 }
-_WITHOUT_MULTICAST = 1.04
+# Multicast saves a few percent of a long product, and starting a cluster costs as much of a short one.
+_WRONG_CLUSTER_SIZE = 1.04
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,10 +33,8 @@ def choose_tiling(m: int, n: int, steps: int, multiprocessors: int, may_overlap:
         return int(cdiv(count_tiles(tiling, m, n), multiprocessors // tiling.cluster))
 
     def cycles(tiling: Tiling) -> float:
-        step = _STEP_CYCLES[tiling.warpgroups, tiling.columns] * (
-            _WITHOUT_MULTICAST if tiling.cluster == 1 else 1
-        )
-        return waves(tiling) * (steps + 1) * step
+        penalty = 1 if (tiling.cluster > 1) == (waves(tiling) > 1) else _WRONG_CLUSTER_SIZE
+        return waves(tiling) * (steps + 1) * _STEP_CYCLES[tiling.warpgroups, tiling.columns] * penalty
 
     best = min((Tiling(*shape, cluster) for shape in _STEP_CYCLES for cluster in (2, 1)), key=cycles)
     overlap = may_overlap and best.warpgroups < 3 and steps >= best.chunks and waves(best) > 1

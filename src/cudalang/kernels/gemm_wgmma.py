@@ -27,10 +27,7 @@ class Tiling:
     warpgroups: int
     columns: int
     cluster: int
-    band: int = 8
     overlap_stores: bool = False  # store each tile during the first steps of the next
-    promotion: str = "L2_128B"
-    store_policy: Any = None
 
     @property
     def rows(self) -> int:
@@ -61,9 +58,7 @@ class Operand:
         depth, slabs = ROW_BYTES // matrix.dtype.itemsize, cl.cdiv(extent, SLAB)
         box = (depth, extent // shares) if k_major else (SLAB, depth // shares)
         order = (k_axis, 1 - k_axis) if k_major else (1 - k_axis, k_axis)
-        tensor_map = cl.tensor_map_tiled(
-            matrix, box, order=order, swizzle=SWIZZLE, l2_promotion=tiling.promotion
-        )
+        tensor_map = cl.tensor_map_tiled(matrix, box, order=order, swizzle=SWIZZLE, l2_promotion="L2_128B")
         tiles = cl.shared_array(
             (tiling.stages, slabs * SLAB, depth), matrix.dtype, dynamic=True, alignment=1024
         )
@@ -109,7 +104,6 @@ class Staging:
 
     maps: dict[int, Any]  # by a chunk's width
     buffers: Any
-    policy: Any
 
     @staticmethod
     def of(out: Any, tiling: Tiling) -> Staging:
@@ -120,8 +114,7 @@ class Staging:
             for width in (SLAB, tiling.columns % SLAB or SLAB)
         }
         shape = (tiling.rows // WARP_ROWS, STAGING_BUFFERS, WARP_ROWS * SLAB)
-        policy = tiling.store_policy and cl.create_fractional_cache_policy(tiling.store_policy)
-        return Staging(maps, cl.shared_array(shape, out.dtype, dynamic=True, alignment=1024), policy)
+        return Staging(maps, cl.shared_array(shape, out.dtype, dynamic=True, alignment=1024))
 
     def store(self, warp: Any, values: Any, chunk: int, row: Any, column: Any) -> None:
         chunks, lane = cl.cdiv(len(values), SLAB // 2), cl.lane_index()
@@ -139,9 +132,7 @@ class Staging:
         cl.syncwarp()
         if cl.elect_sync():
             corner = (column + chunk * SLAB, row + warp * WARP_ROWS)
-            cl.copy_async_bulk_tensor_shared_to_global(
-                buffer.pointer(), self.maps[width], corner, l2_cache_hint=self.policy
-            )
+            cl.copy_async_bulk_tensor_shared_to_global(buffer.pointer(), self.maps[width], corner)
         cl.copy_async_bulk_commit_group()
 
 
@@ -171,7 +162,7 @@ def gemm(
     ring = pipeline.create(tiling.stages, source, pipeline.Wgmma(tiling.warpgroups))
     height, width = cl.int32(out.shape[0]), cl.int32(out.shape[1])
     schedule = pipeline.TileScheduler(
-        cl.cdiv(height, tiling.rows * tiling.cluster), cl.cdiv(width, tiling.columns), tiling.band
+        cl.cdiv(height, tiling.rows * tiling.cluster), cl.cdiv(width, tiling.columns)
     )
     steps = cl.cdiv(cl.int32(a.shape[1]), left.tiles.shape[2])
     # All of the above overlaps the end of the previous kernel in the stream.

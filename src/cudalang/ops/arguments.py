@@ -61,7 +61,9 @@ def operation_name() -> str:
 def wrong_type(
     expected: str, value: object, name: str | None = None, hint: str | None = None
 ) -> TypeCheckingError:
-    role = "" if name is None else f" for '{name}'" if name.isidentifier() else f" as {name}"
+    role = (
+        "" if name is None else f" as {name}" if name.startswith(("a ", "an ", "the ")) else f" for '{name}'"
+    )
     return TypeCheckingError(f"{operation_name()} expects {expected}{role}, but got {describe(value)}", hint)
 
 

@@ -52,6 +52,7 @@ def test_tiled_rules(message, array, tile, options):
         ("4 axes allow -128 to 127", {"lower_corner": -129}),
         ("3 entries, but the array has 2 spatial axes", {"upper_corner": (0, 0, 0)}),
         ("leave no pixel", {"lower_corner": (0, 2), "upper_corner": (0, -2)}),
+        ("below 2\\^31", {"array": np.broadcast_to(IMAGES[:, :, :1], (2, 4, 2**31, 32))}),
         ("traversal_strides must be 1 to 8", {"traversal_strides": 9}),
         ("not SWIZZLE_NONE", {"mode": "IM2COL_W"}),
         ("only on W", {"mode": "IM2COL_W", "lower_corner": -1}),

@@ -271,6 +271,10 @@ class TensorMap:
             )
         if box := self.layout.pixel_box:
             for size, lower, upper in zip(shape[1:-1], box.lower, box.upper, strict=True):
+                if size + max(upper, 0) >= 1 << 31:
+                    raise InvalidValueError(
+                        f"an im2col image with its corners must stay below 2^31, but is {shape[1:-1]}"
+                    )
                 if size + upper <= lower:
                     raise InvalidValueError(
                         f"corners {box.lower} and {box.upper} leave no pixel of a {shape[1:-1]} image"

@@ -208,7 +208,10 @@ def copy_async_bulk_tensor_shared_to_global(
     predicate: Real | None = None,
     reduction: BulkReduction | str | None = None,
 ) -> None:
-    """Start storing a tile at `coordinates`; elements out of bounds are dropped. It joins the open group."""
+    """Start storing a tile at `coordinates`; elements out of bounds are dropped. It joins the open group.
+
+    A GPU drops whole 16-byte units only: where a row ends within one, the rest of it is overwritten too.
+    """
     member = expect_enum(mode, TMAStoreMode, "mode")
     operands = _tile(tensor_map, coordinates, member) | _cache_hint(l2_cache_hint)
     source = _aligned(expect_pointer(src, "src", MemorySpace.SHARED), _tile_alignment(tensor_map))

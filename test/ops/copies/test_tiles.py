@@ -26,7 +26,7 @@ pytestmark = pytest.mark.needs("sm_90")
 
 # The array's shape, and in descriptor order the tile's and the places to copy it from.
 RANKS = [
-    ((50,), (16,), [(8,), (44,), (-4,), (64,)]),
+    ((52,), (16,), [(8,), (44,), (-4,), (64,)]),
     ((9, 24), (8, 5), [(4, 2), (20, 6), (-4, -2), (0, 9)]),
     ((3, 5, 12), (4, 3, 2), [(4, 1, 1), (8, 3, 2), (0, -1, -1)]),
     ((3, 2, 5, 8), (4, 3, 2, 2), [(4, 1, 0, 1), (0, 4, 1, 2), (4, -2, 0, -1)]),
@@ -159,6 +159,7 @@ def test_a_map_in_a_kernel_may_describe_a_view_and_copies_may_be_predicated():
     ("op", "dtype"),
     [
         *[("ADD", dtype) for dtype in (np.int32, np.uint64, np.float16, ml_dtypes.bfloat16, np.float32)],
+        ("ADD", np.float64),
         *[("MIN", dtype) for dtype in (np.int32, np.uint32, np.float16)],
         *[("MAX", dtype) for dtype in (np.int64, np.uint64, ml_dtypes.bfloat16)],
         *[("INC", np.uint32), ("DEC", np.uint32), ("AND", np.int32), ("OR", np.uint64), ("XOR", np.uint32)],

@@ -31,7 +31,6 @@ GLOBAL_REDUCTIONS = {
 # The type comes from the tensor map. Hopper faults on a bitwise reduction through a map of int64.
 TENSOR_REDUCTIONS = {
     **GLOBAL_REDUCTIONS,
-    "add": ("u32", "s32", "u64", "f16", "bf16", "f32"),
     **dict.fromkeys(_BITWISE, ("b32", "u64")),
 }
 

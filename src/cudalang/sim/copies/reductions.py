@@ -15,7 +15,7 @@ _COUNTERS = {dtypes.uint32: "u32"}
 _BITS = {dtype: f"b{dtype.bitwidth}" for dtype in _WORDS}
 # For each operator, the element types that a tensor map may have, and their PTX types.
 TENSOR_TYPES = {
-    "add": _WORDS | _HALVES | {dtypes.float32: "f32"},
+    "add": _WORDS | _HALVES | {dtypes.float32: "f32", dtypes.float64: "f64"},
     **dict.fromkeys(("min", "max"), _WORDS | _HALVES | {dtypes.int64: "s64"}),
     **dict.fromkeys(("inc", "dec"), _COUNTERS),
     **dict.fromkeys(("and", "or", "xor"), _BITS),

@@ -24,7 +24,7 @@ class Tiling:
     rows: int = 128
     columns: int = 128
     slices: int = 2  # of K in a stage; each is the 32 bytes that one instruction takes
-    stages: int = 4
+    stages: int = 3  # 48 KiB, so that two blocks fit on the smallest SM
 
     @property
     def threads(self) -> int:
@@ -167,11 +167,10 @@ def launch(
     b_is_k_major: bool,
     epilogue: Any,
     epilogue_args: tuple[Any, ...],
-    tiling: Tiling | None = None,
 ) -> None:
     """The lines of `a` and `b` start at multiples of 16 bytes, and no extent is zero."""
     result = host.describe("matmul", "out", out, _FLOATS)
-    (m, n), tiling = result.shape, tiling or Tiling()
+    (m, n), tiling = result.shape, Tiling()
     in_pairs = n % 2 == 0 and host.has_aligned_rows(result, 1)
     arguments = (a, b, out, epilogue_args, epilogue, (a_is_k_major, b_is_k_major), tiling, in_pairs)
     cl.launch(stream, cl.cdiv(m, tiling.rows) * cl.cdiv(n, tiling.columns), None, gemm, arguments)

@@ -1,11 +1,32 @@
 """The simulator's register instructions against a GPU's, bit for bit."""
 
+import zlib
+
 import numpy as np
 import pytest
 from alu_cases import APPROXIMATE, EXACT, cases, launched
 
 import cudalang as cl
 from cudalang.sim.alu.formats import F64, FORMATS
+
+# CRC-32 of the specified results of each family on an H100. The test that has a GPU checks them.
+RECORDED = {
+    "integer": 0x0D7C0D81,
+    "multiply": 0xE859059F,
+    "carry": 0x963B38FB,
+    "logic": 0xC46D5A73,
+    "fields": 0x50F61540,
+    "compare": 0x0A93D37B,
+    "float32": 0x5A86623B,
+    "float64": 0xFAC834F8,
+    "float16": 0xE56295F1,
+    "bfloat16": 0xF471B8FA,
+    "resize": 0xA69E9920,
+    "from_integer": 0x9AC279CD,
+    "to_integer": 0xC21CB002,
+    "among_floats": 0x8A816085,
+    "packing": 0x79CD9EF1,
+}
 
 # The ISA's bounds on the error, as (relative, absolute).
 BOUNDS = {
@@ -38,6 +59,15 @@ def unspecified(case):
     if case.results == ("f64",) and set(case.sources) == {"f64"}:
         return sum(F64.is_nan(column).astype(int) for column in inputs) > 1
     return np.zeros(len(inputs[0]), bool)
+
+
+def specified(case, results):
+    return [result[~unspecified(case)] for result in results]
+
+
+def checksum(chosen, results):
+    data = (column.tobytes() for case in chosen for column in specified(case, results[case.mnemonic]))
+    return zlib.crc32(b"".join(data))
 
 
 def describe(case, wrong, actual, expected):
@@ -90,9 +120,17 @@ def test_the_simulator_agrees_with_the_gpu(family):
     chosen = cases(EXACT.get(family, APPROXIMATE))
     on_gpu, compare = launched(cl.default_stream(), chosen), other_bits if family in EXACT else out_of_bounds
     found = differences(chosen, {case.mnemonic: case.computed() for case in chosen}, on_gpu, compare)
+    if family in EXACT and checksum(chosen, on_gpu) != RECORDED[family]:
+        found.append(f"the checksum of {family} on this GPU is {checksum(chosen, on_gpu):#010x}")
     found = found or differences(chosen, launched(cl.Simulator("sm_90a"), chosen), on_gpu, compare)
     if found:
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.mark.parametrize("family", EXACT)
+def test_results_are_those_recorded_on_a_gpu(family):
+    chosen = cases(EXACT[family])
+    assert checksum(chosen, {case.mnemonic: case.computed() for case in chosen}) == RECORDED[family]
 
 
 def test_the_simulator_passes_operands_of_every_kind():

@@ -143,7 +143,7 @@ def _find_nth_set_bit(m: Mnemonic) -> Arithmetic:
             is_set = mask >> position & 1 == 1
             missing = missing - is_set
             found = np.where(is_set & (missing == 0), position, found)
-        return found
+        return np.where(offset == -(1 << 31), 0, found)  # the hardware's negation of it overflows
 
     return Arithmetic(("b32",), ("b32", "u32", "s32"), compute)
 

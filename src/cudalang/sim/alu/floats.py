@@ -68,6 +68,21 @@ def _rounded(opcode: str, formats: tuple[Format, ...], result: Format, rounding:
     return lambda *sources: result.encode(function(*map(Format.decode, formats, sources), rounding), rounding)
 
 
+def _flushing_rounded(opcode: str, format: Format, rounding: str, compute: Compute) -> Compute:
+    """A result that reaches the least normal number only by the coarser rounding of subnormals is flushed."""
+    function, least = _OPERATIONS[opcode].narrow, 1 << format.mantissa_bits
+
+    def checked(*sources: Lanes) -> Any:
+        bits = compute(*sources)
+        borderline = bits & (format.sign - 1) == least
+        if not borderline.any():
+            return bits
+        doubled = format.encode(2 * function(*map(format.decode, sources), rounding), rounding)
+        return np.where(borderline & (doubled & (format.sign - 1) < 2 * least), bits & format.sign, bits)
+
+    return flushing(format, checked)
+
+
 def _native_single(function: np.ufunc) -> Compute:
     def compute(*sources: Lanes) -> Any:
         value = function(*[source.view(np.float32) for source in sources])
@@ -111,7 +126,7 @@ def _single(m: Mnemonic) -> Arithmetic:
     if rounding == "rn" and m.opcode != "rcp":
         compute = _fma_single if count == 3 else _native_single(_NATIVE[m.opcode])
     if m.take("ftz"):
-        compute = flushing(F32, compute)
+        compute = _flushing_rounded(m.opcode, F32, rounding, compute)
     if m.take("sat", m.type == "f32" and m.opcode not in ("div", "rcp", "sqrt")):
         compute = then(compute, F32.saturate)
     return m.uniform(count, on_each_half(m.type, compute))
@@ -119,7 +134,8 @@ def _single(m: Mnemonic) -> Arithmetic:
 
 def _zero_if_out_of_bounds(compute: Compute) -> Compute:
     def checked(x: Lanes, y: Lanes, z: Lanes) -> Lanes:
-        return np.where((x == _OUT_OF_BOUNDS_NAN) | (y == _OUT_OF_BOUNDS_NAN), 0, compute(x, y, z))
+        outside = (x & 0x7FFF == _OUT_OF_BOUNDS_NAN) | (y & 0x7FFF == _OUT_OF_BOUNDS_NAN)
+        return np.where(outside, 0, compute(x, y, z))
 
     return checked
 
@@ -129,7 +145,7 @@ def _half(m: Mnemonic) -> Arithmetic:
     count, format = _OPERATIONS[m.opcode].source_count, FORMATS[element_of(m.type)]
     compute = _rounded(m.opcode, (format,) * count, format, _take_rounding(m, ("rn",)))
     if m.take("ftz", format is F16):
-        compute = flushing(format, compute)
+        compute = _flushing_rounded(m.opcode, format, "rn", compute)
     if m.take("sat", format is F16):
         compute = then(compute, format.saturate)
     elif m.take("relu", count == 3):

@@ -51,6 +51,12 @@ def test_strided_views_and_a_wider_result():
     assert (surroundings == 7).all()
 
 
+def test_the_padding_after_each_row_is_left_alone():
+    (a, b), padded = operands(20, 13, 16), array(np.full((20, 16), 7), cl.bfloat16)
+    assert_rounded(kernels.matmul(a, b, out=padded[:, :13]), product(a, b))
+    assert (padded[:, 13:] == 7).all()
+
+
 @pytest.mark.needs("sm_89")
 @pytest.mark.parametrize("layout", ["CF", "FC"])
 def test_fp8(layout):

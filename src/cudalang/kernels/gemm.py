@@ -59,7 +59,10 @@ def matmul(
     if device.compute_capability != (9, 0):
         gemm_mma.launch(stream, a, b, out, a_is_k_major, b_is_k_major, epilogue, epilogue_args)
         return out
-    staged = dtype in _HALVES and host.has_aligned_rows(result, 1)
+    # A TMA store ends a row at a multiple of 16 bytes, even if the array's ends sooner.
+    staged = (
+        dtype in _HALVES and host.has_aligned_rows(result, 1) and n * dtype.itemsize % host.ALIGNMENT == 0
+    )
     steps = cl.cdiv(k * left.dtype.itemsize, gemm_wgmma.ROW_BYTES)
     tiling = choose_tiling(m, n, steps, device.multiprocessor_count, staged)
     clusters = min(count_tiles(tiling, m, n), device.multiprocessor_count // tiling.cluster)

@@ -127,7 +127,7 @@ def test_the_heap():
         (
             lambda p: cl.libdevice.sinf(p[0]),
             cl.TypeCheckingError,
-            "a float32 as argument 1, but got float64",
+            "a float32 for 'argument 1', but got float64",
         ),
         (lambda p: cl.libdevice.popc(p[0]), cl.TypeCheckingError, "integral"),
         (lambda p: cl.libdevice.frexp(1, p), cl.TypeCheckingError, "a pointer to int32"),

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 import cudalang as cl
 from cudalang.kernels import attention
@@ -43,11 +42,12 @@ def test_lengths_on_and_off_the_tiles(dim, causal, dtype):
         assert_attends(attention(q, k, v, causal), q, k, v, causal)
 
 
-@pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False)])
-def test_few_blocks_take_many_tiles_in_any_interleaving(dim, causal):
-    for seed, heads, length in (1, 3, 260 if causal else 130), (2, 5, 30):
-        q, k, v = operands(length, length, dim, heads=heads)
-        simulator = cl.Simulator("sm_90a", seed=seed, multiprocessor_count=2)
+@pytest.mark.parametrize(("dim", "causal", "groups"), [(64, True, 3), (64, False, 3), (128, True, 2)])
+def test_few_blocks_take_many_tiles_in_any_interleaving(dim, causal, groups):
+    for seed, heads, length in (1, 2, 330 if causal else 170), (2, 3, 140):
+        q, k, v = operands(length, 270 if seed == 1 else length, dim, heads=heads)
+        assert choose_config(q.shape, seed, causal, False).groups == groups
+        simulator = cl.Simulator("sm_90a", seed=seed, multiprocessor_count=seed)
         assert_attends(attention(q, k, v, causal, stream=simulator), q, k, v, causal)
 
 
@@ -123,7 +123,7 @@ def test_empty_inputs():
 @pytest.mark.parametrize("dim", [64, 128])
 def test_nothing_spills(dim):
     q, k, v = operands(512, 512, dim)
-    config = choose_config(q.shape, causal=True, negate=False)
+    config = choose_config(q.shape, 1, causal=True, negate=False)
     result = compile_for(
         "sm_90a", attention_kernel, q, k, v, q, 1.0, plan_schedule(q.shape, 1, 4, config), config
     )
@@ -152,6 +152,7 @@ def test_refusals():
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
 def test_more_tiles_than_multiprocessors_against_torch(dim, causal):
+    torch = pytest.importorskip("torch")
     for queries, keys in (1100, 1300), (4500, 4500):
         q, k, v = (
             torch.randn(3, length, heads, dim, dtype=torch.bfloat16, device="cuda").transpose(1, 2)

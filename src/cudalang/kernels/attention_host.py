@@ -64,7 +64,7 @@ def attention(
         for array, found in ((q, queries), (k, keys), (v, values))
     )
     target = out if _suits_tma(result) else _like(out, result, stream)
-    config = choose_config(queries.shape, bool(causal), scale < 0)
+    config = choose_config(queries.shape, device.multiprocessor_count, bool(causal), scale < 0)
     schedule = plan_schedule(queries.shape, keys.shape[1], device.multiprocessor_count, config)
     arguments = (q, k, v, target, max(abs(scale) * math.log2(math.e), _SMALLEST_SCALE), schedule, config)
     cl.launch(

@@ -24,9 +24,8 @@ def attention_kernel(
 ) -> None:
     """`scale` is positive, and includes the factor that turns powers of e into powers of 2."""
     readers = pipeline.Wgmma(config.groups)
-    q_stages, q_readers = (1, pipeline.Warps(4 * config.groups)) if config.q_in_registers else (2, readers)
     rings = (
-        create_ring(q, config.dim, config.rows, q_stages, q_readers),
+        create_ring(q, config.dim, config.rows, 2, readers),
         create_ring(k, config.dim, config.keys, config.stages, readers),
         create_ring(v, config.dim, config.keys, config.stages, readers),
     )
@@ -85,13 +84,9 @@ def _consume(
 
     def open_tile(index: Any) -> tuple[Any, ...]:
         """This warp's place, its queries, how many blocks it needs, and whether the tile has one more."""
-        nonlocal q_at, k_at
+        nonlocal k_at
         row, head, batch = schedule.tile(index, config)
-        if config.q_in_registers:
-            queries = _steps(cl.wgmma_fence(q.fragments(q_at, warp)))
-            q_at = q.release(q_at)
-        else:
-            queries = q.steps_along_rows(q.wait(q_at, group * GROUP_ROWS))
+        queries = q.wait(q_at, group * GROUP_ROWS)
         blocks = config.blocks_seen(row + (group + 1) * GROUP_ROWS, key_count)
         skips = config.has_uneven_groups and blocks < config.blocks_seen(row + config.rows, key_count)
         if skips:
@@ -104,10 +99,10 @@ def _consume(
     def multiply(queries: Any, output: Any = None, weights: Any = None) -> tuple[Any, Any]:
         """One turn. Returns the scores while the second product, if there is one, is still running."""
         nonlocal k_at
-        keys, values = k.steps_along_rows(k.wait(k_at)), None if output is None else v.wait(v_at)
+        keys, values = k.wait(k_at), None if output is None else v.wait(v_at)
         take_turn()
         product = cl.wgmma_fence(cl.wgmma_accumulator(config.keys))
-        for at, (left, right) in enumerate(zip(queries, keys, strict=True)):
+        for at, (left, right) in enumerate(zip(q.steps(queries), k.steps(keys), strict=True)):
             product = cl.wgmma(product, left, right, dtype, accumulate=at > 0, negate=config.negate)
         cl.wgmma_commit_group()
         running = None if output is None else _start_adding(output, weights, values)
@@ -143,8 +138,7 @@ def _consume(
         for _ in range(blocks - 1):
             scores, running = multiply(queries, output, weights)
             softmax, weights, output = softmax.update(scores, finish(running), dtype)
-        if not config.q_in_registers:
-            q_at = q.release(q_at)
+        q_at = q.release(q_at)
         index += 1
         finished, factors = place, per_element(softmax.normalizers(), len(output))
         if index == tile_count:
@@ -162,12 +156,8 @@ def _consume(
 
 def _start_adding(output: Any, weights: Any, values: Any) -> Any:
     running, weights = cl.wgmma_fence(cl.wgmma_accumulator(output), weights)
-    for at, left in enumerate(_steps(weights)):
-        running = cl.wgmma(running, left, values + 128 * at, weights.dtype, transpose_b=True)
+    for at in cl.static_iter(range(len(weights) // 8)):
+        left, right = weights[8 * at : 8 * at + 8], values + 128 * at
+        running = cl.wgmma(running, left, right, weights.dtype, transpose_b=True)
     cl.wgmma_commit_group()
     return running
-
-
-def _steps(operand: Any) -> list[Any]:
-    """Operand A, 16 columns at a time."""
-    return [operand[at : at + 8] for at in cl.static_iter(range(0, len(operand), 8))]

@@ -39,16 +39,10 @@ class Ring:
         self.pipe.release(state)
         return state.advance()
 
-    def steps_along_rows(self, descriptor: Any) -> list[Any]:
+    def steps(self, descriptor: Any) -> list[Any]:
         """The descriptor of every 16 columns."""
         _, panels, rows, _ = self.tiles.shape
         return [descriptor + (at // 4 * rows * 8 + at % 4 * 2) for at in cl.static_iter(range(4 * panels))]
-
-    def fragments(self, state: pipeline.State, warp: Any) -> Any:
-        """A warp's rows of a stage as operand A, once it is full."""
-        tile = self.tiles[self.pipe.wait(state).index]
-        words = cl.Vector(*(cl.load_matrix(piece, shape="M8N8", count=4) for piece in _pieces(tile, warp)))
-        return words.reinterpret_as_vector(tile.dtype, 2 * len(words))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import cudalang as cl
 
 GROUP_ROWS = 64  # the queries of one warpgroup
+_GAIN_OF_THREE_GROUPS = 1.2  # in queries a second, at dim 64 on an H100
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,6 @@ class Config:
         return GROUP_ROWS * self.groups
 
     @property
-    def q_in_registers(self) -> bool:
-        """That spares shared memory's bandwidth, but three warpgroups have no registers for it."""
-        return self.groups == 2
-
-    @property
     def has_uneven_groups(self) -> bool:
         """Whether a tile's early warpgroups may need one block fewer than its last."""
         return self.causal and self.keys % self.rows != 0
@@ -41,11 +37,17 @@ class Config:
         return cl.int32(cl.uint32(seen + self.keys - 1) // self.keys)
 
 
-def choose_config(shape: tuple[int, ...], causal: bool, negate: bool) -> Config:
-    length, dim = shape[2:]
-    if dim == 64 and length > 2 * GROUP_ROWS:
-        return Config(dim, causal, negate, groups=3, stages=3)
-    return Config(dim, causal, negate)
+def choose_config(shape: tuple[int, ...], multiprocessors: int, causal: bool, negate: bool) -> Config:
+    """At dim 64 a softmax outlasts a turn, so three warpgroups are faster if there is work for them."""
+    batch, heads, length, dim = shape
+    two, three = Config(dim, causal, negate), Config(dim, causal, negate, groups=3, stages=3)
+
+    def rows_in_series(config: Config) -> int:
+        return int(cl.cdiv(batch * heads * cl.cdiv(length, config.rows), multiprocessors) * config.rows)
+
+    return (
+        three if dim == 64 and rows_in_series(three) <= _GAIN_OF_THREE_GROUPS * rows_in_series(two) else two
+    )
 
 
 @dataclass(frozen=True)

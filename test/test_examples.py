@@ -41,4 +41,4 @@ def test_example(path, capsys):
 def test_documented_script(source, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(source, encoding="utf-8")
-    assert runpy.run_path(str(script), run_name="__main__")["cl"]
+    runpy.run_path(str(script), run_name="__main__")

@@ -1,5 +1,6 @@
 """Finding a kernel's source, and never running stale code."""
 
+import dataclasses
 import importlib
 import linecache
 import sys
@@ -136,6 +137,27 @@ def test_a_kernel_keeps_the_source_that_it_was_defined_with(load, tmp_path):
     module = load(source.encode())
     (tmp_path / "saved_module.py").write_text("# moved\n" + source.replace("= 1", "= 2"))
     assert result_of(module.kernel) == 1
+
+
+def test_a_kernel_made_after_an_edit_is_not_built_from_it(load, tmp_path):
+    source = "import cudalang as cl\ndef make():\n    @cl.kernel\n    def kernel(out):\n"
+    source += "        out[0] = 1\n    return kernel\n"
+    module = load(source.encode())
+    (tmp_path / "saved_module.py").write_text(source.replace("= 1", "= 22"))
+    with pytest.raises(cl.UnsupportedSyntaxError, match="has changed since kernel"):
+        result_of(module.make())
+
+
+def test_a_list_inside_a_frozen_dataclass_is_rechecked():
+    settings = dataclasses.make_dataclass("Settings", ["values"], frozen=True)([1])
+
+    @cl.kernel
+    def kernel(out):
+        out[0] = settings.values[0]
+
+    assert result_of(kernel) == 1
+    settings.values[0] = 2
+    assert result_of(kernel) == 2
 
 
 OFFSET = 1.0

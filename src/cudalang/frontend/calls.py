@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cudalang.dtypes import DType
 from cudalang.errors import CudaLangError, StaticEvalError, TypeCheckingError
 from cudalang.frontend import native, structure
-from cudalang.frontend.dependencies import MISSING
+from cudalang.frontend.dependencies import MISSING, holds_mutable
 from cudalang.frontend.evaluator import Evaluator, immutable_error
 from cudalang.frontend.inlining import inline
 from cudalang.frontend.scopes import Closure, Unusable
@@ -202,7 +202,7 @@ def note_attribute(ev: Evaluator, owner: object, name: str, value: object) -> No
         return
     if native.is_compiler_code(cls) or native.is_compiler_code(owner):
         return
-    if not isinstance(owner, tuple) and not structure.is_frozen_dataclass(cls):
+    if holds_mutable(value) or not (isinstance(owner, tuple) or structure.is_frozen_dataclass(cls)):
         ev.dependencies.note_attribute(owner, name, value)
     elif name not in getattr(owner, "__dict__", ()):
         ev.dependencies.note_attribute(cls, name, getattr(cls, name, MISSING))

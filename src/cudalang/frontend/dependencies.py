@@ -44,8 +44,8 @@ def _snapshot(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, _MUTABLE) else value
 
 
-def _holds_mutable(value: object) -> bool:
-    return isinstance(value, _MUTABLE) or (isinstance(value, tuple) and any(map(_holds_mutable, value)))
+def holds_mutable(value: object) -> bool:
+    return isinstance(value, _MUTABLE) or (isinstance(value, tuple) and any(map(holds_mutable, value)))
 
 
 def _cell_contents(cell: CellType, _: str, default: object) -> object:
@@ -111,7 +111,7 @@ class Dependencies:
     def freeze(self) -> tuple[Read, ...]:
         """The reads to recheck. Call it last: compile-time code may itself change a container."""
         return tuple(
-            read._replace(value=_snapshot(read.value)) if _holds_mutable(read.value) else read
+            read._replace(value=_snapshot(read.value)) if holds_mutable(read.value) else read
             for read in self._reads.values()
         )
 

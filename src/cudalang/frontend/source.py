@@ -1,6 +1,7 @@
 """Finds the syntax tree of a Python function."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import functools
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from cudalang.errors import UnsupportedSyntaxError
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+STATIC_SCOPE = "<static>"  # the name of the function in which a compile-time expression runs
 
 
 def _process_start_time() -> float:
@@ -49,11 +51,11 @@ def find_node(function: FunctionType, lines: list[str] | None = None) -> Functio
     """The definition of `function`, from `lines` if they were saved when it was defined."""
     code = function.__code__
     if id(code) not in _NODES:
-        _NODES[id(code)] = code, _find(code, lines or read_source(function), trusted=bool(lines))
+        _NODES[id(code)] = code, _find(code, lines or read_source(function))
     return _NODES[id(code)][1]
 
 
-def _find(code: CodeType, lines: list[str], trusted: bool) -> FunctionNode:
+def _find(code: CodeType, lines: list[str]) -> FunctionNode:
     if not lines:
         raise UnsupportedSyntaxError(
             f"the source of {code.co_name}() is not available: it was defined in {code.co_filename}",
@@ -62,7 +64,7 @@ def _find(code: CodeType, lines: list[str], trusted: bool) -> FunctionNode:
     try:
         module = _parse("".join(lines))
         candidates = module.functions.get((code.co_name, code.co_firstlineno), [])
-        if candidates and (trusted or _still_matches(code, module.tree)):
+        if candidates and _still_matches(code, module.tree):
             return _choose(code, candidates)
     except SyntaxError:
         pass
@@ -123,16 +125,13 @@ def _still_matches(code: CodeType, tree: ast.Module) -> bool:
         return True
     if code.co_qualname.startswith(STATIC_SCOPE):
         return True
-    return code in _compile_all(tree)
-
-
-STATIC_SCOPE = "<static>"
+    return code in _compile_all(tree, code.co_flags & __future__.annotations.compiler_flag)
 
 
 @functools.lru_cache(maxsize=8)
-def _compile_all(tree: ast.Module) -> list[CodeType]:
+def _compile_all(tree: ast.Module, flags: int) -> list[CodeType]:
     with warnings.catch_warnings(action="ignore"):
-        return list(_nested_code(compile(tree, "", "exec", dont_inherit=True)))
+        return list(_nested_code(compile(tree, "", "exec", flags, dont_inherit=True)))
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

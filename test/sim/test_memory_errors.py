@@ -156,6 +156,25 @@ def test_use_after_free(out, bug: Bug):
         cl.foreign_function("free", None, (memory,))
 
 
+@twins(
+    Fault,
+    "block of rank 0, from rank 1.*SHARED_CLUSTER",
+    "out[rank] =",
+    blocks=2,
+    cluster=2,
+    threads=1,
+    expect=[7, 7],
+    needs="sm_90",
+)
+def test_peer_through_a_pointer_to_own_memory(out, bug: Bug):
+    value, rank = cl.shared_array(1, cl.int32), cl.block_rank_in_cluster()
+    value[0] = 7 + rank
+    cl.barrier_sync_cluster()
+    own = value.pointer()
+    out[rank] = (cl.map_shared_to_leader_block(own) if bug else cl.map_shared_to_cluster(own, 0))[0]
+    cl.barrier_sync_cluster()
+
+
 @pytest.mark.parametrize("view", [np.s_[:, :5], np.s_[::-1, 4::-1]])
 def test_the_gaps_of_a_view_are_out_of_bounds(view):
     def fill(out):

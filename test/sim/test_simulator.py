@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,4 +149,4 @@ def test_block_indices_across_batches():
 
 def test_the_interpreter_loads_on_first_use():
     script = "import sys, cudalang; cudalang.Simulator(); assert 'cudalang.sim.machine' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(cl.__file__).parent.parent)

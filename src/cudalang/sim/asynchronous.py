@@ -112,7 +112,7 @@ class Operation:
         for place in places:
             place.buffer.check_write(place.offsets, place.of(values), place.part_of(access))
         self._effects.append(
-            lambda: [Update(place, operation, ptx_type, place.of(values), None, None) for place in places]
+            lambda: [Update(place, operation, ptx_type, place.of(values)) for place in places]
         )
 
     def after(self, other: Operation) -> None:

@@ -15,7 +15,7 @@ from cudalang.sim.buffers import WIDEST, Buffer, Place, element_name, fault, poi
 from cudalang.sim.operands import Array
 from cudalang.sim.parser import Variable
 from cudalang.sim.race_reports import describe_access
-from cudalang.sim.records import AGENT, BY_THREAD, Access
+from cudalang.sim.records import AGENT, BY_OPERATION, BY_THREAD, Access
 from cudalang.sim.shadow import Shadow
 
 if TYPE_CHECKING:
@@ -121,8 +121,9 @@ class BlockMemory(Buffer):
         offsets, bases = addresses, self._latest_bases
         if machine.cluster_size > 1:
             ranks, own = addresses >> RANK_SHIFT, machine.rank_of(lanes)
-            allowed = ranks < machine.cluster_size if cluster_wide else (ranks == own) | (ranks == 0)
-            offsets = np.where(allowed, addresses & OFFSET_MASK, addresses)
+            offsets = np.where(ranks < machine.cluster_size, addresses & OFFSET_MASK, addresses)
+            if not cluster_wide:
+                self._refuse_peers(ranks, own, access, verb)
         if (at := self.layout.first_outside(offsets, size)) is not None:
             raise fault(
                 access,
@@ -135,15 +136,21 @@ class BlockMemory(Buffer):
             self._visit(blocks, ranks != own, bases + offsets, access, verb)
         return Place(self, bases + offsets)
 
+    def _refuse_peers(self, ranks: Array, own: Array, access: Access, verb: str) -> None:
+        foreign = (ranks != own) & (ranks >= 0) & (ranks < self._machine.cluster_size)
+        if access.flags & AGENT >= BY_OPERATION:  # a matrix descriptor has no room for a rank
+            foreign &= ranks != 0
+        if foreign.any():
+            at = foreign.argmax()
+            rank = np.broadcast_to(ranks, own.shape)[at]
+            message = f"{verb} of the {self._name} of the block of rank {rank}, from rank {own[at]}"
+            raise fault(access, at, message, "A peer's memory needs a SHARED_CLUSTER pointer.")
+
     def _miss(self, address: int) -> str:
         if not self.layout.extents:
             return "the kernel has none"
         if 0 < (rank := address >> RANK_SHIFT) < 16:
-            if rank >= self._machine.cluster_size:
-                return (
-                    f"the address names block rank {rank}, but the cluster has {self._machine.cluster_size}"
-                )
-            return f"the address is in the block of rank {rank}, which needs a SHARED_CLUSTER pointer"
+            return f"the address names block rank {rank}, but the cluster has {self._machine.cluster_size}"
         offset = address - (1 << 32) if 1 << 31 <= address < 1 << 32 else address
         extent = self.layout.nearest(offset)
         return f"{extent.element(offset)} is outside '{extent.name}', of shape {extent.shape}"

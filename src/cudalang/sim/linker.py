@@ -118,11 +118,8 @@ class Linker:
         self.labels[after.text] = len(self.code)
 
     def _call(self, operands: tuple[Operand, ...], after: Name, location: Location | None) -> None:
-        results, callee, arguments, *_ = (
-            *(() if isinstance(operands[0], Group) else (Group(()),)),
-            *operands,
-            Group(()),
-        )
+        padded: list[Operand] = [Group(()), *operands, Group(())]  # either list may be left out
+        results, callee, arguments = padded[isinstance(operands[0], Group) :][:3]
         if not isinstance(callee, Name) or callee.text in self._active:
             raise SimulationError("the simulator cannot run indirect or recursive calls", location=location)
         function: Function | None = self._module.functions.get(callee.text)

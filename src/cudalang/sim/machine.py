@@ -26,10 +26,6 @@ State = TypeVar("State")
 class Machine:
     """Lane n is thread n % lanes_per_block of block n // lanes_per_block. Padding lanes never live."""
 
-    grid: Grid
-    cluster_size: int
-    lanes_per_block: int
-
     def __init__(self, grid: Grid, first_block: int, block_count: int) -> None:
         self.grid, self.first_block, self.block_count = grid, first_block, block_count
         self.program, self.code, self.history = grid.program, grid.program.code, grid.history

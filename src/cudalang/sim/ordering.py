@@ -193,7 +193,8 @@ class Ordering:
             answers[node, record] = bool(actors) and self.history.knows(
                 node, actors, record >> STAMP_SHIFT, fence
             )
-        return np.array([answers[question] for question in questions]).take(starts.cumsum() - 1)
+        known: Array = np.array([answers[question] for question in questions])[starts.cumsum() - 1]
+        return known
 
     def _actors_of(self, record: int, by_thread: bool) -> tuple[int, ...]:
         thread, agent = thread_of(record), record & AGENT

@@ -15,8 +15,6 @@ from cudalang.sim.operands import Array
 if TYPE_CHECKING:
     from cudalang.sim.machine import Machine
 
-_Value = Callable[["Machine", Array], Any]
-
 
 def coordinate(linear: Any, shape: tuple[int, ...], axis: int) -> Any:
     return linear // math.prod(shape[:axis]) % shape[axis] if shape[axis] > 1 else 0
@@ -30,7 +28,8 @@ def _resident(machine: Machine) -> Array:
     return np.arange(machine.first_block, machine.first_block + machine.block_count)
 
 
-_BY_AXIS: dict[str, Callable[[Machine, Array, int], Any]] = {
+# Each is a function of the machine, the lanes and, in the first table, the axis.
+_BY_AXIS: dict[str, Callable[..., Any]] = {
     "%tid": lambda m, lanes, axis: coordinate(lanes % m.lanes_per_block, m.grid.block_shape, axis),
     "%ntid": lambda m, lanes, axis: m.grid.block_shape[axis],
     "%ctaid": lambda m, lanes, axis: _per_block(m.grid.block_index(_resident(m), axis), m, lanes),
@@ -40,7 +39,7 @@ _BY_AXIS: dict[str, Callable[[Machine, Array, int], Any]] = {
     "%cluster_ctaid": lambda m, lanes, axis: coordinate(m.rank_of(lanes), m.grid.cluster_shape, axis),
     "%cluster_nctaid": lambda m, lanes, axis: m.grid.cluster_shape[axis],
 }
-_OTHERS: dict[str, _Value] = {
+_OTHERS: dict[str, Callable[..., Any]] = {
     "%laneid": lambda m, lanes: lanes & 31,
     "%warpid": lambda m, lanes: lanes % m.lanes_per_block >> 5,
     "%nwarpid": lambda m, lanes: m.grid.simulator.properties.max_threads_per_multiprocessor // 32,

@@ -39,8 +39,9 @@ class Update:
         operation: str,
         ptx_type: str,
         values: Array,
-        expected: Array | None,
-        turns: Array | None,
+        expected: Array | None = None,
+        turns: Array | None = None,
+        flushes: bool = False,
     ) -> None:
         buffer, offsets = place.buffer, place.offsets
         self.order = np.argsort(offsets, kind="stable") if turns is None else np.lexsort((turns, offsets))
@@ -52,8 +53,6 @@ class Update:
                 operation, initial, values, values if expected is None else expected[self.order]
             )
         else:
-            # Only in global memory does a float32 atomic flush subnormal numbers.
-            flushes = ptx_type == "f32" and not hasattr(buffer, "layout")
             self.after = self._accumulate(operation, ptx_type, flushes, initial, values)
         self.before = np.roll(self.after, 1)
         self.before[self.starts] = initial

@@ -33,7 +33,7 @@ Threads: the threads, of any number of blocks, that execute the instruction toge
     error(ErrorType, message, hint=None, lane=None) -> an exception at this line, naming block and thread
     machine
 
-Spaces are "global", "generic", "shared" (the lane's own block; the rank bits may be left out) and
+Spaces are "global", "generic", "shared" (the lane's own block; an Operation may omit the rank) and
 "shared::cluster" (the block whose rank is in the bits from 24). A size is a power of two, and addresses are
 aligned to it. Every access is checked for bounds, alignment and races; the checks cost least with 16-byte
 pieces. Accesses that share one call must not overlap, unless they read.

@@ -52,6 +52,7 @@ def _atomic(instruction: Instruction) -> Handler:
                     row[entries],
                     None if expected is None else expected[entries],
                     None if turns is None else turns[entries],
+                    flushes=ptx_type == "f32" and place.buffer is not machine.memory.shared,
                 )
                 old[index, entries[update.order]] = update.before
                 if update.changed:

@@ -30,8 +30,8 @@ class _Copies:
     def land(self, lanes: Array) -> Array:
         """Store the data of those of `lanes` that have some in flight, and return their entries."""
         machine, own = self._access.machine, self._access.lanes
-        entries: Array = np.minimum(own.searchsorted(lanes), len(own) - 1)
-        entries = entries[(own[entries] == lanes) & self.in_flight[entries]]
+        nearest = np.minimum(own.searchsorted(lanes), len(own) - 1)
+        entries: Array = nearest[(own[nearest] == lanes) & self.in_flight[nearest]]
         if len(entries):
             machine.memory.shared.scatter(self._offsets[entries], self._pieces[entries])
             machine.note_change()

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from timing import relative_error, time_interleaved
 
-from cudalang.kernels.rows import rms_norm, softmax
+from cudalang.kernels import rms_norm, softmax
 
 TENSOR_BYTES = 1 << 29  # ten times an H100's L2 cache
 WIDTHS = (1024, 3000, 4096, 16_384, 32_768, 50_257, 131_072)
@@ -25,7 +25,8 @@ def _measure_shape(name: str, dtype: torch.dtype, width: int) -> Iterator[tuple[
     }
     for function, work in ours.items():
         error = relative_error(work(), expected[function])
-        assert error < torch.finfo(dtype).eps / 2 + 1e-6, f"{function} {name} {width} is off by {error}"
+        rounding = relative_error(expected[function].to(dtype), expected[function])  # no result can do better
+        assert error < rounding + 1e-6, f"{function} {name} {width} is off by {error}"
     seconds = time_interleaved({"copy": partial(out.copy_, x), **ours}, rounds=7, eager=["copy"])
     rates = {variant: 2 * x.nbytes / time / 1e9 for variant, time in seconds.items()}
     for function in ours:

@@ -125,7 +125,7 @@ def _plan(width: int, vector: int, ragged: bool, has_clusters: bool) -> _Plan:
     scope = "cluster" if blocks > 1 else "block"
     if warps > MAX_WARPS // _MAX_BLOCKS * blocks:
         return _Plan(in_two_passes, Tiling(vector, 4, WARP, ragged, scope), 512, 1, blocks)
-    kernel = in_shared_memory if vector == 8 and has_clusters else in_registers
+    kernel = in_shared_memory if vector > 1 and has_clusters else in_registers
     return _Plan(kernel, Tiling(vector, 8, WARP, ragged, scope), cl.cdiv(warps, blocks) * WARP, 1, blocks)
 
 

@@ -27,6 +27,8 @@ class Tiling:
     lanes: int  # of one warp that share a row
     ragged: bool  # rows may start and end between multiples of 16 bytes
     scope: str  # what shares a row: "warp", "block" or "cluster"
+    skew: bool = False
+    early: bool = True
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,8 @@ class Softmax:
         total = sum([each[1] * _exp(each[0] - peak) for each in summaries])
         return cl.Vector(peak, cl.warp_reduce(total, width=lanes))
 
-    def weights(self, piece: Piece, tiling: Tiling) -> Any:
-        return None
+    def weights(self, pieces: Any, tiling: Tiling) -> Any:
+        return lambda i: None
 
     def apply(self, values: cl.Vector, weights: Any, own: cl.Vector, whole: cl.Vector) -> Any:
         # If `own` summarises these values, the compiler reuses the exponentials that it took for that.
@@ -105,21 +107,36 @@ class RmsNorm:
     def merge(self, summaries: Any, lanes: int) -> cl.Vector:
         return cl.Vector(cl.warp_reduce(sum([each[0] for each in summaries]), width=lanes))
 
-    def weights(self, piece: Piece, tiling: Tiling) -> Any:
-        start, step, length = self.weight.pointer(), self.weight.strides[0], piece.length
-        if length == 1 or not tiling.ragged:
-            return piece.load(start, step, 0.0)
-        # The piece is aligned in its row but not in the weights: cut it out of two aligned vectors.
-        shift = piece.column % length
-        halves = [Piece(piece.column - shift + at, length, piece.exists) for at in (0, length)]
-        pair = cl.Vector(*[half.load(start, step, 0.0) for half in halves])
+    def weights(self, pieces: Any, tiling: Tiling) -> Any:
+        """Starts the loads, and returns a function that gives the weights of piece `i`."""
+        start, step, shifted = self.weight.pointer(), self.weight.strides[0], tiling.pieces * tiling.ragged
+        cut: Any = _load_unaligned(self.weight, pieces[:shifted], tiling.lanes) if shifted else None
+        loaded = [piece.load(start, step, 0.0) for piece in pieces[shifted:]]
+        return lambda i: cut(i) if i < shifted else loaded[i - shifted]
+
+    def apply(self, values: cl.Vector, weights: Any, own: cl.Vector, whole: cl.Vector) -> Any:
+        return cl.float32(values) * cl.rsqrt(whole[0] * self.inverse_width + self.eps) * cl.float32(weights)
+
+
+def _load_unaligned(array: Any, pieces: Any, lanes: int) -> Any:
+    """Cuts each piece out of two aligned vectors: this lane loads one, and the next lane the other."""
+    length, lane = pieces[0].length, cl.lane_index() % lanes
+    shift, limit = pieces[0].column % length, array.shape[0] // length * length
+    beyond = cl.where(lane == 0, pieces[-1].column - shift + lanes * length, limit)  # for the last lane
+    columns = [piece.column - shift for piece in pieces] + [beyond]
+    loaded = [
+        Piece(at, length, cl.uint32(at) < cl.uint32(limit)).load(array.pointer(), 1, 0.0) for at in columns
+    ]
+
+    def cut(i: int) -> Any:
+        following = cl.shfl_sync(loaded[i + 1] if lane == 0 else loaded[i], (lane + 1) % lanes, lanes)
+        pair = cl.Vector(loaded[i], following)
         for distance in (4, 2, 1):
             if distance < length and shift & distance:
                 pair = cl.Vector(pair[distance:], pair[:distance])
         return pair[:length]
 
-    def apply(self, values: cl.Vector, weights: Any, own: cl.Vector, whole: cl.Vector) -> Any:
-        return cl.float32(values) * cl.rsqrt(whole[0] * self.inverse_width + self.eps) * cl.float32(weights)
+    return cut
 
 
 @dataclass(frozen=True)
@@ -144,8 +161,12 @@ class Row:
             columns = [cl.where(index < head, index, index + count * vector) for index in spare]
             ends = [Piece(column, 1, column < self.width) for column in columns]
         first = start + thread // lanes * lanes * each + thread % lanes
+        if self.tiling.skew:
+            first -= (address + head * self.source.pointee_dtype.itemsize) // 16 % 8
         indices = [first + i * lanes for i in cl.static_iter(range(each))]
-        return [Piece(head + index * vector, vector, index < count) for index in indices] + ends
+        return [
+            Piece(head + index * vector, vector, cl.uint32(index) < cl.uint32(count)) for index in indices
+        ] + ends
 
     def load(self, pieces: Any, padding: float) -> Any:
         return [piece.load(self.source, self.steps[0], padding) for piece in pieces]
@@ -220,12 +241,15 @@ def in_registers(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[
     row = _find_row(x, out, layout, tiling)
     pieces = row.pieces()
     held = row.load(pieces, op.padding)
+    if tiling.early:
+        weights = op.weights(pieces, tiling)
     filled = _prepare_merge(tiling)
     own = op.summarize(held)
     whole = _merge_row(op, own, filled, tiling)
-    weights = [op.weights(piece, tiling) for piece in pieces]
-    for piece, values, weight in zip(pieces, held, weights, strict=True):
-        row.store(piece, op.apply(values, weight, own, whole))
+    if not tiling.early:
+        weights = op.weights(pieces, tiling)
+    for i, piece in enumerate(pieces):
+        row.store(piece, op.apply(held[i], weights(i), own, whole))
 
 
 @cl.kernel(max_threads_per_block=512)
@@ -244,14 +268,17 @@ def in_shared_memory(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Const
             place.store(cl.Vector.fill(x.dtype(op.padding), tiling.vector))
     cl.copy_async_commit_group()
     ends = row.load(pieces[each:], op.padding)
+    if tiling.early:
+        weights = op.weights(pieces, tiling)
     filled = _prepare_merge(tiling)
     cl.copy_async_wait_group(0)
     own = op.summarize([place.load(count=tiling.vector) for place in places] + ends)
-    weights = [op.weights(piece, tiling) for piece in pieces]
+    if not tiling.early:
+        weights = op.weights(pieces, tiling)
     whole = _merge_row(op, own, filled, tiling)
     for i, piece in enumerate(pieces):
         values = places[i].load(count=tiling.vector) if i < each else ends[i - each]
-        row.store(piece, op.apply(values, weights[i], whole, whole))
+        row.store(piece, op.apply(values, weights(i), whole, whole))
 
 
 @cl.kernel(max_threads_per_block=512)
@@ -261,10 +288,11 @@ def in_two_passes(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant
     blocks = cl.block_in_cluster_count(0) if tiling.scope == "cluster" else 1
     tile = blocks * cl.thread_count(0) * tiling.pieces
     own, tiles = cl.Vector(*op.empty), cl.cdiv(layout.width // tiling.vector, tile)
-    for i in range(tiles):
-        own = op.merge([own, op.summarize(row.load(row.pieces(i * tile), op.padding))], 1)
+    for at in range(tiles):
+        own = op.merge([own, op.summarize(row.load(row.pieces(at * tile), op.padding))], 1)
     whole = _merge_row(op, own, filled, tiling)
-    for i in range(tiles - 1, -1, -1):  # backwards, since the end of the row is likeliest to be in L2
-        pieces = row.pieces(i * tile)
-        for piece, values in zip(pieces, row.load(pieces, op.padding), strict=True):
-            row.store(piece, op.apply(values, op.weights(piece, tiling), whole, whole))
+    for at in range(tiles - 1, -1, -1):  # backwards, since the end of the row is likeliest to be in L2
+        pieces = row.pieces(at * tile)
+        held, weights = row.load(pieces, op.padding), op.weights(pieces, tiling)
+        for i, piece in enumerate(pieces):
+            row.store(piece, op.apply(held[i], weights(i), whole, whole))

@@ -13,12 +13,14 @@ from cudalang.ops.allocation import allocate_shared
 from cudalang.ops.arguments import expect_constant_int, expect_dtype, expect_flag, wrong_type, wrong_value
 from cudalang.ops.builtin import builtin
 from cudalang.pipeline import Role
+from cudalang.tile import steps
 from cudalang.tile.buffers import WARP, WARPGROUP, BarrierBuffer, SharedBuffer, Team, TensorBuffer
 from cudalang.tile.layout import Layout, Shape
-from cudalang.tile.program import program
+from cudalang.tile.program import program, record
 from cudalang.tile.values import Barrier, Fragment, SharedTile, TensorTile
 
 TCGEN05 = Gate(families=(100, 110))
+MAX_PRODUCT_COLUMNS = 256  # of one wgmma or tcgen05 instruction
 
 
 def checked_shape(shape: object, most_axes: int) -> Shape:
@@ -51,7 +53,8 @@ def fragment(shape: int | Sequence[int], dtype: cl.DType, *, layout: Layout | No
         raise wrong_type("a tile.Layout", layout, "layout")
     if layout is not None and (layout.shape, layout.thread_count) != (extents, threads):
         raise wrong_value(
-            f"the layout spreads {layout.shape} over {layout.thread_count} threads, not {extents} over {threads}"
+            f"the layout spreads {layout.shape} over {layout.thread_count} threads, "
+            f"not {extents} over {threads}"
         )
     return Fragment.allocate(extents, _element_type(dtype), layout)
 
@@ -68,7 +71,7 @@ def shared(shape: int | Sequence[int], dtype: cl.DType) -> SharedTile:
 
 @builtin
 def tensor_memory(shape: Sequence[int], dtype: cl.DType = cl.float32) -> TensorTile:
-    """A tile in tensor memory, or a stack of them. It is allocated when the kernel starts, and freed at its end."""
+    """A tile in tensor memory, or a stack of them. It is allocated for the whole run of the kernel."""
     current().require(TCGEN05)
     extents = checked_shape(shape, 3)
     if dtype is not cl.float32:
@@ -90,13 +93,8 @@ def barriers(count: int | None = None, *, arrivals: int = 1, cluster: bool = Fal
     if expect_flag(cluster, "cluster"):
         require_pair("a cluster barrier")
     length = 1 if count is None else expect_constant_int(count, "count", least=1)
-    buffer = BarrierBuffer(
-        (),
-        cl.mbarrier,
-        length,
-        arrivals=expect_constant_int(arrivals, "arrivals", least=1),
-        in_leader=cluster,
-    )
+    expected = expect_constant_int(arrivals, "arrivals", least=1)
+    buffer = BarrierBuffer((), cl.mbarrier, length, arrivals=expected, in_leader=cluster)
     buffer.memory = allocate_shared(length, cl.mbarrier)
     buffer.memory.address.op.attributes["kept"] = True
     return Barrier.of(buffer, count is not None)
@@ -110,6 +108,7 @@ class _TeamScope:
     @builtin
     def __enter__(self) -> None:
         program().switch_team(self.team)
+        record(steps.JoinTeam())
 
     @builtin
     def __exit__(self, *exception: object) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from cudalang.ir.context import current
 from cudalang.ir.nodes import Function, Operation
-from cudalang.isa.gates import SM90
 from cudalang.tile import steps
 from cudalang.tile.copy_methods import choose_method
 from cudalang.tile.handles import resolve_handles
@@ -34,15 +33,20 @@ class Analysis:
         self.structure = Structure(function)
         self.rings = Pipelining(function, self.structure, self.methods, self.inference.products).rings
         self.ring_of = {op: ring for ring in self.rings for op in ring.copies}
-        self.hazards = Hazards(
-            function.body, {self.steps[op].destination.buffer for op in self.ring_of}, self.methods
-        )
+        staged = {self.steps[op].destination.buffer for op in self.ring_of}
+        self.hazards = Hazards(function.body, staged, self.methods)
         self.own_barriers: dict[Operation, tuple[Any, Any]] = {}  # of operations that wait for themselves
+
+    def instruction_of(self, op: Operation) -> str | None:
+        """The tensor-core instruction of a product."""
+        if isinstance(self.steps[op], steps.AsyncGemm):
+            return "tcgen05"
+        return self.inference.products[op].instruction if op in self.inference.products else None
 
     def _choose_swizzles(self) -> None:
         """A tile is swizzled if threads go down its columns: in a product, or in such a fragment's layout."""
         for step in self.steps.values():
-            tiles = (*step.reads(), *step.writes())
+            tiles = step.tiles()
             layouts = [tile.buffer.layout for tile in tiles if isinstance(tile, Fragment)]
             strided = any(
                 layout and any(digit.axis == 0 for digit in layout.threads[:2]) for layout in layouts
@@ -54,11 +58,8 @@ class Analysis:
 
     def _find_asynchronous_uses(self) -> None:
         for op, step in self.steps.items():
-            product = self.inference.products.get(op)
-            by_tensor_cores = isinstance(step, steps.AsyncGemm) or (
-                product is not None and product.instruction != "mma_sync"
-            )
-            if current().supports(SM90) and (by_tensor_cores or self.methods.get(op) == "tma"):
-                for tile in (*step.reads(), *step.writes()):
+            by_tensor_cores = self.instruction_of(op) in ("wgmma", "tcgen05")
+            if by_tensor_cores or self.methods.get(op) == "tma":
+                for tile in step.tiles():
                     if isinstance(tile, SharedTile):
                         tile.buffer.is_used_asynchronously = True

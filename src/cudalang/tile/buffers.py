@@ -14,6 +14,22 @@ WARP = 32
 WARPGROUP = 128
 
 
+def place(location: Location | None) -> str:
+    """The file and line, for a message."""
+    return "an unknown line" if location is None else location.brief()
+
+
+class Reason(NamedTuple):
+    """What decided a layout, and where."""
+
+    why: str = ""
+    location: Location | None = None
+    is_firm: bool = True  # as opposed to the compiler's own pick, which must never cause a conflict
+
+    def __str__(self) -> str:
+        return f"{self.why} ({place(self.location)})"
+
+
 class Team(NamedTuple):
     """The consecutive threads that execute a tile operation together."""
 
@@ -46,25 +62,21 @@ class Buffer:
     memory: Any = None
 
     def label(self) -> str:
-        return (
-            f"'{self.name}'" if self.name else f"the tile made at {self.location and self.location.brief()}"
-        )
+        return f"'{self.name}'" if self.name else f"the tile made at {place(self.location)}"
 
 
 @dataclass(eq=False)
 class FragmentBuffer(Buffer):
     team: Team = field(default=Team(0, 0, 0))
     layout: Layout | None = None
-    reason: tuple[str, Location | None] = ("", None)  # what decided the layout, and where
+    reason: Reason = field(default_factory=Reason)
     tensor_memory: TensorBuffer | None = None  # where it lives instead of in registers
 
 
 @dataclass(eq=False)
 class SharedBuffer(Buffer):
     swizzled: bool = False
-    is_used_asynchronously: bool = (
-        False  # by TMA or a tensor core, so that threads' writes need a proxy fence
-    )
+    is_used_asynchronously: bool = False  # by TMA or a tensor core, so threads' writes need a proxy fence
     stage: Any = None  # the current one, while a pipelined loop that multi-buffers it is lowered
 
 

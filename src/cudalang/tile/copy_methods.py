@@ -10,11 +10,10 @@ from cudalang.isa.gates import SM80, SM90
 from cudalang.ops.emit import known_space
 from cudalang.ops.host_expression import host_expression
 from cudalang.tile import steps
-from cudalang.tile.device.memory import CHUNK, MAX_BOX, Panels, Window
+from cudalang.tile.device.memory import CHUNK, MAX_BOX, TMA_ALIGNMENT, Panels, Window
 from cudalang.tile.values import SharedTile
 
 _MAX_TMA_RANK = 5
-_TMA_ALIGNMENT = 128
 
 
 def _against_cp_async(window: Window, tile: SharedTile, least: int = 4) -> str | None:
@@ -34,7 +33,7 @@ def _against_tma(window: Window, tile: SharedTile) -> str | None:
     if array.ndim > _MAX_TMA_RANK:
         return f"the array has more than {_MAX_TMA_RANK} axes"
     is_split = panels.box_rows < panels.rows or panels.width < panels.columns
-    if panels.width > MAX_BOX or (is_split and panels.box_rows * panels.span % _TMA_ALIGNMENT):
+    if panels.width > MAX_BOX or (is_split and panels.box_rows * panels.span % TMA_ALIGNMENT):
         return f"a tile of {tile.shape} cannot be cut into boxes of up to {MAX_BOX} elements a side"
     try:
         for value in (array.address, *array.extents, *array.steps):

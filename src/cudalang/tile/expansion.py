@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from cudalang.tile.analysis import Analysis
 from cudalang.tile.buffers import FragmentBuffer, Team
 from cudalang.tile.device import copies, products, reductions, tensor_memory
 from cudalang.tile.device.memory import Panels, Repeated, SharedView, Window
-from cudalang.tile.layout import Layout
+from cudalang.tile.layout import Layout, Shape
+from cudalang.tile.program import step_of
 from cudalang.tile.values import Fragment, SharedTile, TensorTile
 
 
@@ -29,22 +31,30 @@ def layout_of(buffer: FragmentBuffer) -> Layout:
 
 def load(buffer: FragmentBuffer) -> Any:
     """This thread's elements."""
-    if buffer.tensor_memory is not None:
-        return run(tensor_memory.load, buffer.team, buffer.tensor_memory.memory, layout_of(buffer))
-    return cl.Vector(buffer.memory.pointer().load(count=buffer.memory.shape[0]))
+    if buffer.tensor_memory is None:
+        return cl.Vector(buffer.memory.pointer().load(count=buffer.memory.shape[0]))
+    lanes = _tensor_layout(buffer.shape, buffer.team)
+    values = run(tensor_memory.load, buffer.team, buffer.tensor_memory.memory, lanes)
+    return copies.gather(values, lanes, layout_of(buffer).offsets())
 
 
 def store(buffer: FragmentBuffer, values: Any) -> None:
-    if buffer.tensor_memory is not None:
-        run(tensor_memory.store, buffer.team, buffer.tensor_memory.memory, layout_of(buffer), values)
-    else:
+    if buffer.tensor_memory is None:
         buffer.memory.pointer().store(values.astype(buffer.dtype))
+    else:
+        _store_in_tensor_memory(buffer.team, buffer.tensor_memory.memory, values, layout_of(buffer))
+
+
+def _store_in_tensor_memory(team: Team, start: Any, values: Any, layout: Layout) -> None:
+    lanes = _tensor_layout(layout.shape, team)
+    run(tensor_memory.store, team, start, lanes, run(copies.change_layout, team, values, layout, lanes))
 
 
 def replicated_element(buffer: FragmentBuffer, indices: Sequence[Any]) -> cl.Pointer:
     register, place = 0, 1
     for size, axis, stride in layout_of(buffer).registers:
-        register, place = register + indices[axis or 0] // stride % size * place, place * size
+        register += indices[axis or 0] // stride % size * place
+        place *= size
     pointer: cl.Pointer = buffer.memory.pointer() + register
     return pointer
 
@@ -77,8 +87,8 @@ def _columns_of(tile: TensorTile) -> Any:
     return tile.buffer.memory + tile.index * tile.buffer.columns
 
 
-def _tensor_layout(tile: TensorTile, team: Team) -> Layout:
-    layout = tensor_memory.layout_for(tile.shape, team)
+def _tensor_layout(shape: Shape, team: Team) -> Layout:
+    layout = tensor_memory.layout_for(shape, team)
     if layout is None:
         raise cl.TypeCheckingError(
             "tensor memory is read and written by whole warpgroups, which split its columns evenly"
@@ -88,19 +98,10 @@ def _tensor_layout(tile: TensorTile, team: Team) -> Layout:
 
 def _write(team: Team, tile: Any, values: Any, layout: Layout) -> None:
     if isinstance(tile, Fragment):
-        store(
-            tile.buffer,
-            run(copies.change_layout, team, values.astype(tile.dtype), layout, layout_of(tile.buffer)),
-        )
+        own = layout_of(tile.buffer)
+        store(tile.buffer, run(copies.change_layout, team, values.astype(tile.dtype), layout, own))
     elif isinstance(tile, TensorTile):
-        wanted = _tensor_layout(tile, team)
-        run(
-            tensor_memory.store,
-            team,
-            _columns_of(tile),
-            wanted,
-            run(copies.change_layout, team, values, layout, wanted),
-        )
+        _store_in_tensor_memory(team, _columns_of(tile), values, layout)
     else:
         run(copies.store_registers, team, values, layout, view_of(tile))
 
@@ -108,7 +109,7 @@ def _write(team: Team, tile: Any, values: Any, layout: Layout) -> None:
 def _register_layout(tile: Any, team: Team) -> Layout | None:
     if isinstance(tile, Fragment):
         return layout_of(tile.buffer)
-    return _tensor_layout(tile, team) if isinstance(tile, TensorTile) else None
+    return _tensor_layout(tile.shape, team) if isinstance(tile, TensorTile) else None
 
 
 def _fill(found: Analysis, op: Operation, step: steps.Fill, team: Team) -> None:
@@ -142,20 +143,21 @@ def _copy(found: Analysis, op: Operation, step: steps.Copy, team: Team) -> None:
         by = copies.copy_with_cp_async if found.methods[op] == "cp_async" else copies.copy_by_threads
         run(by, team, view_of(source), view_of(destination))
     elif isinstance(destination, Window):
-        is_read = bool({destination.array.address.origin, None} & found.structure.read_arrays)
-        run(copies.store_with_tma, team, view_of(source), destination, is_read)
-    elif step.barrier is not None:
-        run(
-            copies.load_on_barrier,
-            team,
-            source,
-            view_of(destination),
-            step.barrier.pointer(),
-            step.barrier.buffer.in_leader,
-        )
+        has_other_users = found.structure.has_other_users(step_of(op).destination.array.address, op)
+        run(copies.store_with_tma, team, view_of(source), destination, has_other_users)
     else:
-        run(copies.load_on_barrier, team, source, view_of(destination), found.own_barriers[op][0])
-        run(copies.wait_for_next_phase, *found.own_barriers[op])
+        _load_with_tma(found, op, step, team)
+
+
+def _load_with_tma(found: Analysis, op: Operation, step: steps.Copy, team: Team) -> None:
+    may_change = not found.structure.is_unchanging(step_of(op).source.array.address)
+    start = functools.partial(run, copies.load_on_barrier, team, step.source, view_of(step.destination))
+    if step.barrier is not None:
+        start(step.barrier.pointer(), may_change, step.barrier.buffer.in_leader)
+    else:
+        barrier, phase = found.own_barriers[op]
+        start(barrier, may_change, False)
+        run(copies.wait_for_next_phase, barrier, phase)
 
 
 def _reduce(found: Analysis, op: Operation, step: steps.Reduce, team: Team) -> Sequence[Value]:
@@ -178,18 +180,8 @@ def _gemm(found: Analysis, op: Operation, step: steps.Gemm, team: Team) -> None:
     if product.instruction == "tcgen05":
         barrier, phase = found.own_barriers[op]
         run(team.sync)  # every thread has finished with the accumulator, and with the barrier's last phase
-        run(
-            products.start_tcgen05,
-            team,
-            a,
-            b,
-            c.tensor_memory.memory,
-            c.shape,
-            step.depth,
-            accumulate,
-            [barrier],
-            False,
-        )
+        columns = c.tensor_memory.memory
+        run(products.start_tcgen05, team, a, b, columns, c.shape, step.depth, accumulate, [barrier], False)
         run(copies.wait_for_next_phase, barrier, phase)
         return
     if a is None and product.operand_layout is not None:
@@ -200,52 +192,37 @@ def _gemm(found: Analysis, op: Operation, step: steps.Gemm, team: Team) -> None:
         sums = run(products.with_wgmma, team, a, b, sums, *sizes, accumulate)
     else:
         zeros = cl.Vector.fill(0.0, len(product.layout.offsets()))
-        sums = run(
-            products.with_mma_sync,
-            team,
-            a,
-            b,
-            zeros if sums is None else cl.where(step.clear, zeros, sums),
-            *sizes,
-        )
+        sums = zeros if sums is None else cl.where(step.clear, zeros, sums)
+        sums = run(products.with_mma_sync, team, a, b, sums, *sizes)
     _write(team, step.c, sums, product.layout)
 
 
 def _async_gemm(found: Analysis, op: Operation, step: steps.AsyncGemm, team: Team) -> None:
     signalled, accumulate = [barrier.pointer() for barrier in step.barriers], cl.bitwise_not(step.clear)
-    run(
-        products.start_tcgen05,
-        team,
-        *_operands(step),
-        _columns_of(step.c),
-        step.c.shape,
-        step.depth,
-        accumulate,
-        signalled,
-        step.paired,
-    )
+    operands = *_operands(step), _columns_of(step.c)
+    run(products.start_tcgen05, team, *operands, step.c.shape, step.depth, accumulate, signalled, step.paired)
 
 
-def element_pointer(step: steps.Read | steps.Write) -> Any:
+def _element_pointer(step: steps.Read | steps.Write) -> Any:
     if isinstance(step.tile, Fragment):
         return replicated_element(step.tile.buffer, step.indices)
     return run(view_of(step.tile).pointer, step.indices)
 
 
 def _write_element(found: Analysis, op: Operation, step: steps.Write, team: Team) -> None:
-    element_pointer(step).store(step.value)
+    _element_pointer(step).store(step.value)
     if isinstance(step.tile, SharedTile):
         run(view_of(step.tile).publish)
 
 
 def _print_layout(found: Analysis, op: Operation, step: steps.PrintLayout, team: Team) -> None:
     buffer = step.fragment.buffer
-    why, where = buffer.reason
-    print(f"{buffer.label()}: {buffer.layout}, {why} ({where and where.brief()})")
+    print(f"{buffer.label()}: {buffer.layout}, {buffer.reason}")
 
 
 EXPANSIONS: dict[type, Callable[[Analysis, Operation, Any, Team], Sequence[Value] | None]] = {
     steps.Allocate: lambda found, op, step, team: op.results,
+    steps.JoinTeam: lambda found, op, step, team: None,
     steps.PrintLayout: _print_layout,
     steps.Fill: _fill,
     steps.Map: _map,
@@ -253,6 +230,6 @@ EXPANSIONS: dict[type, Callable[[Analysis, Operation, Any, Team], Sequence[Value
     steps.Reduce: _reduce,
     steps.Gemm: _gemm,
     steps.AsyncGemm: _async_gemm,
-    steps.Read: lambda found, op, step, team: [element_pointer(step).load().value],
+    steps.Read: lambda found, op, step, team: [_element_pointer(step).load().value],
     steps.Write: _write_element,
 }

@@ -3,39 +3,74 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from typing import NamedTuple
 
 import cudalang as cl
 from cudalang.ir.dataflow import carried_arguments, incoming_values
-from cudalang.ir.nodes import LOOPS, Function, Operation, Value
-from cudalang.tile.buffers import FragmentBuffer
+from cudalang.ir.nodes import LOOPS, Function, Operation, Region, Value
+from cudalang.tile import steps
+from cudalang.tile.buffers import FragmentBuffer, place
+from cudalang.tile.flow import Flow
 from cudalang.tile.program import Program, is_handle, step_of
 from cudalang.tile.values import Fragment
+
+Incoming = dict[Value, list[Value]]
 
 
 def resolve_handles(function: Function, tiles: Program) -> None:
     """A variable that is the same fragment on every path stays that fragment. Any other becomes a copy."""
+    incoming = _incoming_handles(function)
+    aliases = _find_aliases(incoming)
+    for value in incoming:
+        if value not in aliases:
+            candidates = [tiles.fragments[source] for source in _allocations(value, incoming)]
+            model = min(candidates, key=tiles.buffers.index)
+            tiles.fragments[value] = tiles.add(dataclasses.replace(model, layout=None))
+    for value in aliases:
+        tiles.fragments[value] = tiles.fragments[_root(value, aliases)]
+    _CopyCheck(tiles).follow(function.body, set())
+
+
+def _incoming_handles(function: Function) -> Incoming:
     incoming = {value: sources for value, sources in incoming_values(function).items() if is_handle(value)}
+    # A `for` may run out, so its results are what it carries, and a `break` sets those.
+    for loop in function.body.walk():
+        if loop.opcode == "for":
+            for carried, result in zip(carried_arguments(loop), loop.results, strict=True):
+                if is_handle(result):
+                    incoming[carried] += incoming[result]
+                    incoming[result] = [carried]
+    return incoming
+
+
+def _root(value: Value, aliases: dict[Value, Value]) -> Value:
+    while value in aliases:
+        value = aliases[value]
+    return value
+
+
+def _allocations(value: Value, incoming: Incoming) -> set[Value]:
+    """The handles of the fragments that a variable may be."""
+    seen, pending = set(), [value]
+    while pending:
+        if (source := pending.pop()) not in seen:
+            seen.add(source)
+            pending += incoming.get(source, ())
+    return seen - incoming.keys()
+
+
+def _find_aliases(incoming: Incoming) -> dict[Value, Value]:
     aliases: dict[Value, Value] = {}
-
-    def root(value: Value) -> Value:
-        return root(aliases[value]) if value in aliases else value
-
-    def reached(value: Value, seen: set[Value]) -> set[Value]:
-        if value in seen or value not in incoming:
-            return {value} - incoming.keys()
-        seen.add(value)
-        return set().union(*(reached(source, seen) for source in incoming[value]))
-
-    for _ in incoming:
-        for value in incoming.keys() - aliases.keys():
-            for sources in ({root(source) for source in incoming[value]} - {value}, reached(value, set())):
+    known = -1
+    while known != len(aliases):
+        known = len(aliases)
+        for value in [value for value in incoming if value not in aliases]:
+            direct = {_root(source, aliases) for source in incoming[value]} - {value}
+            for sources in (direct, _allocations(value, incoming)):
                 if len(sources) == 1:
                     aliases.setdefault(value, *sources)
-    for value in [value for value in incoming if value not in aliases]:
-        model = min((tiles.fragments[source] for source in reached(value, set())), key=tiles.buffers.index)
-        tiles.fragments[value] = tiles.add(dataclasses.replace(model, layout=None))
-    tiles.fragments.update({value: tiles.fragments[root(value)] for value in aliases})
-    _check_copies(function, tiles)
+    return aliases
 
 
 def moves_at(op: Operation, tiles: Program) -> list[tuple[FragmentBuffer, FragmentBuffer]]:
@@ -51,45 +86,85 @@ def moves_at(op: Operation, tiles: Program) -> list[tuple[FragmentBuffer, Fragme
     return [(source, destination) for source, destination in buffers if source is not destination]
 
 
-def _check_copies(function: Function, tiles: Program) -> None:
-    """Refuse where a copy could be told from Python's second name for one object."""
-    order = list(function.body.walk())
-    position = {op: at for at, op in enumerate(order)}
-    made = {
-        tiles.fragments[value]: position[value.op]
-        for value in reversed(tiles.fragments)
-        if value.op in position and (value.op.opcode != "for" or value not in value.op.results)
-    }
-    for op in order:
-        moves = moves_at(op, tiles)
-        for source, destination in moves:
-            target = op.attributes.get("target", op)
-            repeats = op.opcode == "continue" and made[source] < position[target]
-            if op is target or repeats:
-                later = order[position[target] + 1 :]
+class _Twins(NamedTuple):
+    """Two buffers that may stand for one Python object, since the jump `cause` copied it."""
+
+    buffer: FragmentBuffer
+    other: FragmentBuffer
+    cause: Operation
+
+
+class _Stale(NamedTuple):
+    """A buffer that has missed a `write` to its twin."""
+
+    buffer: FragmentBuffer
+    write: Operation
+    cause: Operation
+
+
+_Facts = set[_Twins | _Stale]
+
+
+class _CopyCheck(Flow[_Twins | _Stale]):
+    """Refuses a kernel that could tell a copy from Python's second name for one object."""
+
+    def __init__(self, tiles: Program) -> None:
+        super().__init__()
+        self._tiles = tiles
+
+    def follow(self, region: Region, facts: _Facts) -> None:
+        for op in region.operations:
+            if moves := moves_at(op, self._tiles):
+                facts = _after_moves(op, moves, facts)
+            if "target" in op.attributes:
+                self.jump(op, facts)
+            elif op.regions:
+                facts = self.through(op, facts)
+            elif isinstance(step_of(op), steps.Allocate):
+                facts = _without(facts, {self._tiles.fragments[op.result]})
+            elif step_of(op) is not None:
+                facts = _after_step(op, facts)
+
+
+def _without(facts: _Facts, buffers: set[FragmentBuffer]) -> _Facts:
+    return {fact for fact in facts if buffers.isdisjoint(fact)}
+
+
+def _after_moves(op: Operation, moves: list[tuple[FragmentBuffer, FragmentBuffer]], facts: _Facts) -> _Facts:
+    overwritten = {destination for _, destination in moves}
+
+    def holders(buffer: FragmentBuffer) -> list[FragmentBuffer]:
+        """Where its contents are after the moves."""
+        copies = [destination for source, destination in moves if source is buffer]
+        return copies if buffer in overwritten else [buffer, *copies]
+
+    after: _Facts = set()
+    for source, _ in moves:
+        after.update(_Twins(one, other, op) for one, other in itertools.permutations(holders(source), 2))
+    for fact in facts:
+        for holder in holders(fact.buffer):
+            if isinstance(fact, _Stale):
+                after.add(fact._replace(buffer=holder))
             else:
-                later = order[
-                    position[target] + 1 + sum(len(list(region.walk())) for region in target.regions) :
-                ]
-            is_replaced = any(source is other for _, other in moves)
-            used = [
-                x for x in later if any(is_handle(v) and tiles.fragments[v] is source for v in x.operands)
-            ]
-            if (used and not is_replaced) or sum(source is other for other, _ in moves) > 1:
-                _refuse_writes(
-                    [*target.regions[0].walk(), *later] if op.opcode == "continue" else later,
-                    {source, destination},
-                    op,
-                )
+                after.update(_Twins(holder, other, fact.cause) for other in holders(fact.other))
+    return after
 
 
-def _refuse_writes(operations: list[Operation], buffers: set[FragmentBuffer], move: Operation) -> None:
-    for op in operations:
-        for tile in step_of(op).writes() if step_of(op) else ():
-            if isinstance(tile, Fragment) and tile.buffer in buffers:
-                raise cl.TypeCheckingError(
-                    f"{tile.buffer.label()} is changed here, but whether it is also another variable's fragment "
-                    f"depends on the branch or loop at {move.location and move.location.brief()}",
-                    "Give each variable a fragment of its own, and tile.copy into it.",
-                    op.location,
-                )
+def _after_step(op: Operation, facts: _Facts) -> _Facts:
+    step = step_of(op)
+    read, written = (
+        {tile.buffer for tile in tiles if isinstance(tile, Fragment)}
+        for tiles in (step.reads(), step.writes())
+    )
+    for fact in facts:
+        if isinstance(fact, _Stale) and fact.buffer in read:
+            raise cl.TypeCheckingError(
+                f"whether this also changes the fragment that {place(op.location)} reads "
+                f"depends on the branch or loop at {place(fact.cause.location)}",
+                "Give each variable a fragment of its own, and tile.copy into it.",
+                fact.write.location,
+            )
+    twins = [fact for fact in facts if isinstance(fact, _Twins) and fact.buffer in written]
+    if not isinstance(step, steps.Write):  # any other step replaces every element
+        facts = {fact for fact in facts if isinstance(fact, _Twins) or fact.buffer not in written}
+    return facts | {_Stale(twin.other, op, twin.cause) for twin in twins}

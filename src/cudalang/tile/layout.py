@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 class Digit(NamedTuple):
-    """One digit of a thread's or a register's number. Each of its `size` values moves `stride` along `axis`."""
+    """A digit of a thread's or register's number. Each of its `size` values moves `stride` along `axis`."""
 
     size: int
     axis: int | None = None  # None: its threads hold copies of the same elements
@@ -50,17 +50,17 @@ class Layout:
     ) -> None:
         vars(self).update(shape=tuple(shape), threads=_simplified(threads), registers=_simplified(registers))
         axes = range(len(self.shape))
-        if any(d.axis not in (*axes, None) or d.size < 1 for d in self.threads) or any(
-            d.axis not in axes for d in self.registers
-        ):
+        has_axes = all(d.axis in (*axes, None) for d in self.threads) and all(
+            d.axis in axes for d in self.registers
+        )
+        if not has_axes or any(digit.size < 1 for digit in self.threads + self.registers):
             raise cl.InvalidValueError(
                 f"a layout's digit needs a positive size and an axis of the shape {self.shape}"
             )
         for axis, extent in enumerate(self.shape):
             covered = 1
-            for digit in sorted(
-                (d for d in self.threads + self.registers if d.axis == axis), key=lambda d: d.stride
-            ):
+            digits = [digit for digit in self.threads + self.registers if digit.axis == axis]
+            for digit in sorted(digits, key=lambda digit: digit.stride):
                 covered = covered * digit.size if digit.stride == covered else 0
             if covered != extent:
                 raise cl.InvalidValueError(
@@ -134,18 +134,12 @@ class Layout:
     @cl.static_def
     def is_first_copy(self, thread: Any) -> Any:
         """True in one of the threads that hold the same elements."""
-        return (
-            sum(
-                value
-                for value, d in zip(self.digit_values(thread), self.threads, strict=True)
-                if d.axis is None
-            )
-            == 0
-        )
+        pairs = zip(self.digit_values(thread), self.threads, strict=True)
+        return sum(value for value, digit in pairs if digit.axis is None) == 0
 
     @cl.static_def
     def projected(self, axes: Sequence[int]) -> Layout:
-        """The layout of a fragment whose axis i is this one's `axes[i]`, with each element where it is needed."""
+        """For a fragment whose axis i is this one's `axes[i]`, with each element where it is needed."""
         renamed: dict[int | None, int] = {old: new for new, old in enumerate(axes)}
         return Layout(
             [self.shape[axis] for axis in axes],
@@ -155,7 +149,7 @@ class Layout:
 
     @cl.static_def
     def extended(self, shape: Shape, axes: Sequence[int]) -> Layout:
-        """A layout of `shape` whose projection on `axes` is this one. Threads with copies split the new axis."""
+        """A layout of `shape` that projects on `axes` to this. Threads with copies split the new axis."""
         threads, registers = [], [d._replace(axis=axes[d.axis]) for d in self.registers if d.axis is not None]
         new, covered = next((axis for axis in range(len(shape)) if axis not in axes), None), 1
         for digit in self.threads:
@@ -165,9 +159,9 @@ class Layout:
             share = 1 if new is None or self.is_replicated else math.gcd(digit.size, shape[new] // covered)
             threads += [Digit(share, new, covered), Digit(digit.size // share)]
             covered *= share
-        return Layout(
-            shape, threads, registers + ([] if new is None else [Digit(shape[new] // covered, new, covered)])
-        )
+        if new is not None:
+            registers.append(Digit(shape[new] // covered, new, covered))
+        return Layout(shape, threads, registers)
 
     def __repr__(self) -> str:
         threads, registers = (

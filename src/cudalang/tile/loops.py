@@ -25,7 +25,7 @@ def _mark_loop(**attributes: object) -> None:
 def parallel(*shape: int) -> Any:
     """For `for i, j in tile.parallel(rows, columns)`: the iterations are spread over the team.
 
-    They must be independent. `f[i, j]`, `f[i]` and `f[j]` of a fragment are then in the thread's own registers.
+    They must be independent. A fragment's `f[i, j]`, `f[i]` and `f[j]` are in the thread's own registers.
     """
     extents = checked_shape(shape, 2)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import cudalang as cl
@@ -14,16 +15,25 @@ from cudalang.ops.allocation import allocate_shared
 from cudalang.passes.dead_code import remove_dead_code
 from cudalang.tile import steps
 from cudalang.tile.analysis import Analysis
-from cudalang.tile.buffers import WARPGROUP, BarrierBuffer, FragmentBuffer, SharedBuffer, Team, TensorBuffer
+from cudalang.tile.buffers import (
+    WARP,
+    WARPGROUP,
+    BarrierBuffer,
+    FragmentBuffer,
+    SharedBuffer,
+    Team,
+    TensorBuffer,
+    place,
+)
 from cudalang.tile.device import rings, tensor_memory
-from cudalang.tile.device.memory import Panels, Window
+from cudalang.tile.device.memory import TMA_ALIGNMENT, Panels, Window
 from cudalang.tile.expansion import layout_of, run
 from cudalang.tile.program import program
 from cudalang.tile.rewriter import Rewriter
 from cudalang.tile.slicing import Slice
 
 _MAX_THREADS = 1024
-_MAX_TENSOR_COLUMNS = 512
+_MIN_TENSOR_COLUMNS, _MAX_TENSOR_COLUMNS = 32, 512
 _BARRIER_WITH_PRODUCERS = 8  # between the low ones that kernels use, and the high ones of warp roles
 _MAX_FRAGMENT_REGISTERS = 1024
 _REGISTERS = {256: (232, 40), 384: (152, 40)}  # for this many consumers of wgmma: theirs, and the producers'
@@ -39,7 +49,7 @@ def lower_tiles(function: Function) -> None:
     ctx.region, ctx.location = function.body, function.location._replace(caller=function.location)
     specialized = [ring for ring in found.rings if ring.is_specialized]
     if specialized:
-        _add_producer_warps(function, specialized[0].loop)
+        _add_producer_warps(function, [ring.loop for ring in specialized])
     # The barriers that the kernel asked for are set up first, wherever it did so.
     hoisted = [buffer.memory.address.op for buffer in tiles.buffers if isinstance(buffer, BarrierBuffer)]
     for region in [original, *(region for op in original.walk() for region in op.regions)]:
@@ -57,17 +67,17 @@ def lower_tiles(function: Function) -> None:
         ctx.append("return")
 
 
-def _add_producer_warps(function: Function, loop: Operation) -> None:
-    bounds, threads = function.bounds, program().block.size
-    if (
-        bounds.thread_count != (threads, 1, 1)
-        or threads + WARPGROUP > _MAX_THREADS
-        or loop.attributes["team"] != program().block
-    ):
-        raise cl.InvalidValueError(
-            f"warp_specialize needs the whole of a one-dimensional block of at most {_MAX_THREADS - WARPGROUP} threads",
-            location=loop.location,
-        )
+def _add_producer_warps(function: Function, loops: list[Operation]) -> None:
+    bounds, block = function.bounds, program().block
+    threads = block.size
+    has_room = bounds.thread_count == (threads, 1, 1) and threads + WARPGROUP <= _MAX_THREADS
+    for loop in loops:
+        if not has_room or loop.attributes["team"] != block:
+            raise cl.InvalidValueError(
+                "warp_specialize needs the whole of a one-dimensional block "
+                f"of at most {_MAX_THREADS - WARPGROUP} threads",
+                location=loop.location,
+            )
     bounds.thread_count, bounds.helper_threads = (threads + WARPGROUP, 1, 1), WARPGROUP
 
 
@@ -84,15 +94,12 @@ def _split_roles(found: Analysis, original: Region, body: list[Operation], ends:
         raise cl.TypeCheckingError(
             "the producer warps would have to repeat this, and cannot", location=part.obstacle.location
         )
-    uses_wgmma = any(product.instruction == "wgmma" for product in found.inference.products.values())
-    registers = (
-        _REGISTERS.get(block.size)
-        if uses_wgmma and not ctx.function.bounds.max_registers_per_thread
-        else None
-    )
+    uses_wgmma = "wgmma" in map(found.instruction_of, found.steps)
+    may_rebalance = uses_wgmma and not ctx.function.bounds.max_registers_per_thread
+    registers = _REGISTERS.get(block.size) if may_rebalance else None
     if registers:
         ctx.function.bounds.min_blocks_per_sm = 1
-    roles = ctx.append_structured("if", [(cl.warp_index(uniform=True) < block.size // 32).value], 2)
+    roles = ctx.append_structured("if", [(cl.warp_index(uniform=True) < block.size // WARP).value], 2)
     outside, ctx.region = ctx.region, roles.regions[0]
     if registers:
         cl.setmaxregister_increase(registers[0])
@@ -103,9 +110,10 @@ def _split_roles(found: Analysis, original: Region, body: list[Operation], ends:
     ctx.region = roles.regions[1]
     if registers:
         cl.setmaxregister_decrease(registers[1])
-    Rewriter(found, part).emit(body)
+    producer = Rewriter(found, part)
+    producer.emit(body)
     for ring in filled:
-        run(rings.finish_producing, ring.barriers, ring.positions, ring.producers(block), ring.method)
+        producer.as_producer(rings.finish_producing, ring)
     ctx.append("yield", target=roles)
     ctx.region = outside
 
@@ -129,7 +137,7 @@ def _initialize(barriers: Any, arrivals: int) -> None:
             cl.mbarrier_initialize(barriers.pointer(at), arrivals)
 
 
-def _allocate(found: Analysis) -> Any:
+def _allocate(found: Analysis) -> Callable[[], None]:
     """Emit the kernel's prologue, and return a function that emits its epilogue."""
     ctx, tiles = current(), found.tiles
     for buffer in tiles.buffers:
@@ -137,72 +145,71 @@ def _allocate(found: Analysis) -> Any:
         if isinstance(buffer, FragmentBuffer):
             buffer.memory = _registers_for(buffer)
         elif isinstance(buffer, SharedBuffer):
-            buffer.memory = allocate_shared(
-                (buffer.count, Panels.of(buffer).pitch), buffer.dtype, alignment=128
-            )
+            shape = buffer.count, Panels.of(buffer).pitch
+            buffer.memory = allocate_shared(shape, buffer.dtype, alignment=TMA_ALIGNMENT)
             buffer.memory.adopt_name(buffer.name or "tile")
         elif isinstance(buffer, BarrierBuffer):
             run(_initialize, buffer.memory, buffer.arrivals)
-    for op, step in found.steps.items():
-        loads = found.methods.get(op) == "tma" and isinstance(step.source, Window) and step.barrier is None
-        product = found.inference.products.get(op)
-        if (loads and op not in found.ring_of) or (product is not None and product.instruction == "tcgen05"):
-            ctx.location, barrier, phase = (
-                op.location,
-                allocate_shared(1, cl.mbarrier),
-                cl.local_array(1, cl.int32),
-            )
-            phase[0], found.own_barriers[op] = 0, (barrier.pointer(), phase)
+    for op in found.steps:
+        if _waits_for_itself(found, op):
+            ctx.location = op.location
+            barrier, phase = allocate_shared(1, cl.mbarrier), cl.local_array(1, cl.int32)
+            phase[0] = 0
+            found.own_barriers[op] = barrier.pointer(), phase
             run(_initialize, barrier, 1)
     for ring in found.rings:
-        ctx.location = ring.loop.location
-        ring.barriers = ctx.call(
-            pipeline.create, ring.loop.attributes["stages"], *ring.agents(tiles.block), synchronize=False
-        )
+        ctx.location, stages = ring.loop.location, ring.loop.attributes["stages"]
+        ring.barriers = ctx.call(pipeline.create, stages, *ring.agents(tiles.block), synchronize=False)
         ring.positions = run(rings.new_positions)
-    if (
-        found.rings
-        or found.own_barriers
-        or any(isinstance(buffer, BarrierBuffer) for buffer in tiles.buffers)
-    ):
+    has_user_barriers = any(isinstance(buffer, BarrierBuffer) for buffer in tiles.buffers)
+    if found.rings or found.own_barriers or has_user_barriers:
         run(pipeline.sync)
     return _allocate_tensor_memory(found)
+
+
+def _waits_for_itself(found: Analysis, op: Operation) -> bool:
+    step = found.steps[op]
+    if found.methods.get(op) == "tma":
+        return isinstance(step.source, Window) and step.barrier is None and op not in found.ring_of
+    return found.instruction_of(op) == "tcgen05"
 
 
 def _registers_for(buffer: FragmentBuffer) -> cl.Array:
     count = len(layout_of(buffer).offsets())
     if count > _MAX_FRAGMENT_REGISTERS:
-        why, where = buffer.reason
         raise cl.InvalidValueError(
-            f"each thread would hold {count:,} elements of {buffer.label()}, laid out {why} ({where and where.brief()})",
+            f"each thread would hold {count:,} elements of {buffer.label()}, laid out {buffer.reason}",
             f"The limit is {_MAX_FRAGMENT_REGISTERS:,}. Use a smaller tile, more threads, or a shared tile.",
         )
     return cl.local_array(count, buffer.dtype, alignment=4)
 
 
-def _allocate_tensor_memory(found: Analysis) -> Any:
+def _cta_group(found: Analysis) -> str:
+    products = {op: step for op, step in found.steps.items() if found.instruction_of(op) == "tcgen05"}
+    paired = [op for op, step in products.items() if isinstance(step, steps.AsyncGemm) and step.paired]
+    single = [op for op in products if op not in paired]
+    if paired and single:
+        raise cl.InvalidValueError(
+            "the hardware allows one kind of product in a kernel, "
+            f"but this uses two CTAs and {place(single[0].location)} one",
+            location=paired[0].location,
+        )
+    return "CTA_2" if paired else "CTA_1"
+
+
+def _allocate_tensor_memory(found: Analysis) -> Callable[[], None]:
     ctx, block = current(), found.tiles.block
     if helpers := ctx.function.bounds.helper_threads:
         block = Team(0, block.size + helpers, _BARRIER_WITH_PRODUCERS)
     buffers = [buffer for buffer in found.tiles.buffers if isinstance(buffer, TensorBuffer)]
     if not buffers:
         return lambda: None
-    products = {
-        getattr(step, "paired", False): op
-        for op, step in found.steps.items()
-        if isinstance(step, steps.AsyncGemm)
-        or (op in found.inference.products and found.inference.products[op].instruction == "tcgen05")
-    }
-    if len(products) > 1:
-        single = products[False].location
-        message = f"the hardware allows one kind of product in a kernel, but this uses two CTAs and {single and single.brief()} one"
-        raise cl.InvalidValueError(message, location=products[True].location)
     needed, ctx.location = sum(buffer.count * buffer.columns for buffer in buffers), buffers[-1].location
     if needed > _MAX_TENSOR_COLUMNS:
         raise cl.InvalidValueError(
             f"the tiles need {needed} columns of tensor memory, but a block has {_MAX_TENSOR_COLUMNS}"
         )
-    columns, group = max(1 << (needed - 1).bit_length(), 32), "CTA_2" if True in products else "CTA_1"
+    columns, group = max(1 << (needed - 1).bit_length(), _MIN_TENSOR_COLUMNS), _cta_group(found)
     start = following = run(tensor_memory.allocate, block, columns, group)
     for buffer in buffers:
         buffer.memory, following = following, following + buffer.count * buffer.columns

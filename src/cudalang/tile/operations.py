@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import cudalang as cl
@@ -19,14 +20,14 @@ from cudalang.ops.arguments import (
 from cudalang.ops.builtin import builtin
 from cudalang.ops.numeric.conversion import convert
 from cudalang.tile import steps
-from cudalang.tile.allocation import TCGEN05, require_pair
+from cudalang.tile.allocation import MAX_PRODUCT_COLUMNS, TCGEN05, require_pair
+from cudalang.tile.device.products import STEP
 from cudalang.tile.program import record
 from cudalang.tile.values import Barrier, Fragment, SharedTile, TensorTile
 from cudalang.tile.windows import window_of
 
 Tile = Fragment | SharedTile | TensorTile
 _METHODS = (None, "tma", "cp_async", "vector")
-_MMA_STEP = 16
 
 
 def _expect_tile(value: object, name: str, *kinds: type) -> Any:
@@ -46,9 +47,8 @@ def _expect_barrier(value: object, name: str) -> Barrier:
 @builtin
 def fill(tile: Tile, value: Any) -> None:
     """Set every element to `value`."""
-    record(
-        steps.Fill(_expect_tile(tile, "tile"), cl.Scalar(convert(expect_number(value, "value"), tile.dtype)))
-    )
+    dtype = _expect_tile(tile, "tile").dtype
+    record(steps.Fill(tile, cl.Scalar(convert(expect_number(value, "value"), dtype))))
 
 
 @builtin
@@ -73,31 +73,34 @@ def copy(
     tile, `method` forces "tma", "cp_async" or "vector" accesses. With a `barrier`, a TMA load is only
     started, and counts as one arrival on it.
     """
-    arrays = [isinstance(side, cl.Array) for side in (source, destination)]
-    tile = _expect_tile(destination, "destination") if arrays[0] else _expect_tile(source, "source")
-    if not any(arrays) and (
-        _expect_tile(destination, "destination").shape != tile.shape or origin is not None
-    ):
-        raise wrong_value(
-            f"tiles are copied whole, and to the same shape: {tile.shape} and {destination.shape}"
-        )
+    loads, stores = isinstance(source, cl.Array), isinstance(destination, cl.Array)
+    tile = _expect_tile(destination, "destination") if loads else _expect_tile(source, "source")
+    if not loads and not stores:
+        other = _expect_tile(destination, "destination")
+        if other.shape != tile.shape or origin is not None:
+            raise wrong_value(
+                f"tiles are copied whole, and to the same shape: {tile.shape} and {other.shape}"
+            )
     if method not in _METHODS:
         raise wrong_value(f'method must be "tma", "cp_async" or "vector", not {method!r}')
     if barrier is not None:
-        method = method or "tma"
-        if _expect_barrier(barrier, "barrier") is not None and (method != "tma" or not arrays[0]):
+        _expect_barrier(barrier, "barrier")
+        if method not in (None, "tma") or not loads:
             raise wrong_value("only a TMA load takes a barrier")
-    if method in ("tma", "cp_async"):
-        current().require(SM90 if method == "tma" else SM80, f"method {method}")
-        if not isinstance(tile, SharedTile) or not (arrays[0] or (arrays[1] and method == "tma")):
-            raise wrong_value(
-                f"{method} copies from an array to a shared tile" + ", or back" * (method == "tma")
-            )
-    sides = [
+        method = "tma"
+    if method == "tma":
+        current().require(SM90, "method tma")
+        if not isinstance(tile, SharedTile) or not (loads or stores):
+            raise wrong_value("tma copies from an array to a shared tile, or back")
+    if method == "cp_async":
+        current().require(SM80, "method cp_async")
+        if not isinstance(tile, SharedTile) or not loads:
+            raise wrong_value("cp_async copies from an array to a shared tile")
+    read, written = (
         window_of(side, origin, tile.shape) if isinstance(side, cl.Array) else side
         for side in (source, destination)
-    ]
-    record(steps.Copy(sides[0], sides[1], method, barrier))
+    )
+    record(steps.Copy(read, written, method, barrier))
 
 
 @builtin
@@ -106,19 +109,18 @@ def reduce(source: Fragment, op: Any = "add", axis: int | None = None, *, keepdi
 
     `op` is a `VectorReduction` or its name. With `keepdims`, the result broadcasts against `source`.
     """
-    rank, kind = (
-        len(_expect_tile(source, "source", Fragment).shape),
-        expect_enum(op, cl.VectorReduction, "op"),
-    )
+    rank = len(_expect_tile(source, "source", Fragment).shape)
+    kind = expect_enum(op, cl.VectorReduction, "op")
     if source.dtype.is_bool and kind.name in ("add", "mul"):
         source = source.astype(cl.int32)
     if axis is not None and not -rank <= expect_constant_int(axis, "axis") < rank:
         raise wrong_value(f"a fragment of {rank} axes has no axis {axis}")
     if axis is None or rank == 1:
         return record(steps.Reduce(source, kind, None, None), [source.dtype]).result
-    axis, result = axis % rank, Fragment.allocate((source.shape[1 - axis % rank],), source.dtype)
+    axis %= rank
+    result = Fragment.allocate((source.shape[1 - axis],), source.dtype)
     record(steps.Reduce(source, kind, axis, result))
-    return result[(None, slice(None))[:: 1 - 2 * axis]] if expect_flag(keepdims, "keepdims") else result
+    return dataclasses.replace(result, broadcast_axis=axis) if expect_flag(keepdims, "keepdims") else result
 
 
 def _check_product(a: Any, b: Any, c: Any, transpose_a: object, transpose_b: object, blocks: int = 1) -> None:
@@ -126,17 +128,13 @@ def _check_product(a: Any, b: Any, c: Any, transpose_a: object, transpose_b: obj
         raise wrong_value(
             f"it multiplies float16 or bfloat16 into float32, not {a.dtype} and {b.dtype} into {c.dtype}"
         )
-    left, right = (
-        x.shape[:: -1 if expect_flag(flag, "transpose") else 1]
-        for x, flag in ((a, transpose_a), (b, transpose_b))
-    )
+    left = a.shape[::-1] if expect_flag(transpose_a, "transpose_a") else a.shape
+    right = b.shape[::-1] if expect_flag(transpose_b, "transpose_b") else b.shape
     if (len(left), len(right)) != (2, 2) or left[1] != right[0] or c.shape != (left[0], right[1] * blocks):
-        half = ", of which each block holds half the columns," * (blocks > 1)
+        half = ", of which each block holds half the columns," if blocks > 1 else ""
         raise wrong_value(f"{left} times {right}{half} does not give {c.shape}")
-    if any(extent % _MMA_STEP for extent in (*left, *right)):
-        raise wrong_value(
-            f"every extent must be a multiple of {_MMA_STEP}, but the shapes are {left} and {right}"
-        )
+    if any(extent % STEP for extent in (*left, *right)):
+        raise wrong_value(f"every extent must be a multiple of {STEP}, but the shapes are {left} and {right}")
 
 
 @builtin
@@ -149,13 +147,11 @@ def gemm(
     transpose_b: bool = False,
     clear_accum: Any = False,
 ) -> None:
-    """`c += a @ b` on the target's tensor cores; with `clear_accum`, which may be a run-time value, `c = a @ b`."""
+    """`c += a @ b` on the tensor cores. With `clear_accum`, which may be a run-time value, `c = a @ b`."""
     current().require(SM80)
-    a, b, c = (
-        _expect_tile(a, "a", SharedTile, Fragment),
-        _expect_tile(b, "b", SharedTile),
-        _expect_tile(c, "c", Fragment),
-    )
+    _expect_tile(a, "a", SharedTile, Fragment)
+    _expect_tile(b, "b", SharedTile)
+    _expect_tile(c, "c", Fragment)
     _check_product(a, b, c, transpose_a, transpose_b)
     if transpose_a and isinstance(a, Fragment):
         raise wrong_value("only a shared tile can be transposed")
@@ -181,16 +177,14 @@ def tcgen05_gemm(
     The even block issues the product, and the arrivals reach both; in the odd one the call does nothing.
     """
     current().require(TCGEN05)
-    a, b, c = (
-        _expect_tile(a, "a", SharedTile),
-        _expect_tile(b, "b", SharedTile),
-        _expect_tile(c, "c", TensorTile),
-    )
+    _expect_tile(a, "a", SharedTile)
+    _expect_tile(b, "b", SharedTile)
+    _expect_tile(c, "c", TensorTile)
     if expect_flag(use_2cta, "use_2cta"):
         require_pair("use_2cta")
     _check_product(a, b, c, transpose_a, transpose_b, 2 if use_2cta else 1)
-    if c.shape[1] > 256:
-        raise wrong_value(f"c can have at most 256 columns, not {c.shape[1]}")
+    if c.shape[1] > MAX_PRODUCT_COLUMNS:
+        raise wrong_value(f"c can have at most {MAX_PRODUCT_COLUMNS} columns, not {c.shape[1]}")
     given = mbar if isinstance(mbar, tuple) else () if mbar is None else (mbar,)
     clears = cl.Scalar(expect_predicate(clear_accum, "clear_accum"))
     signalled = tuple(_expect_barrier(item, "mbar") for item in given)

@@ -9,11 +9,12 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.ir.context import current
-from cudalang.ir.nodes import Function, Operation, Region
+from cudalang.ir.nodes import LOOPS, Function, Operation, Region
 from cudalang.isa.gates import SM80
 from cudalang.tile import steps
-from cudalang.tile.buffers import WARP, WARPGROUP, Team
-from cudalang.tile.device.memory import Panels, Window
+from cudalang.tile.buffers import WARP, WARPGROUP, Team, place
+from cudalang.tile.device.memory import SWIZZLE_ROWS, Panels, Window
+from cudalang.tile.flow import ends_early, jumps_out_of
 from cudalang.tile.program import step_of
 from cudalang.tile.slicing import Slice, Structure
 from cudalang.tile.tensor_cores import Product
@@ -29,9 +30,7 @@ class Ring:
     copies: list[Operation]
     last_use: Operation  # in the copies' region: the stage is released after it
     early_exits: list[Operation] = field(default_factory=list)  # or before these jumps
-    shares: dict[Operation, int] = field(
-        default_factory=dict
-    )  # of each multicast copy: the blocks that load a part
+    shares: dict[Operation, int] = field(default_factory=dict)  # how many blocks split each multicast copy
     only_wgmma_reads: bool = False
     barriers: Any = None
     positions: Any = None  # a local array of the producer's and the consumer's state
@@ -45,17 +44,15 @@ class Ring:
 
     def agents(self, block: Team) -> tuple[Any, Any]:
         consumers, threads = self.loop.attributes["team"].size, self.producers(block).size
-        consumer = (
-            pipeline.Wgmma(consumers // WARPGROUP)
-            if self.only_wgmma_reads
-            else pipeline.Warps(consumers // WARP)
-        )
-        if self.method != "tma":
-            return (pipeline.CpAsync if self.method == "cp_async" else pipeline.Threads)(threads), consumer
-        tiles = [step_of(op).destination for op in self.copies]
-        return pipeline.Tma(
-            *(math.prod(x.shape) * x.dtype.itemsize for x in tiles), multicast=bool(self.shares)
-        ), consumer
+        consumer: Any = pipeline.Warps(consumers // WARP)
+        if self.only_wgmma_reads:
+            consumer = pipeline.Wgmma(consumers // WARPGROUP)
+        if self.method == "cp_async":
+            return pipeline.CpAsync(threads), consumer
+        if self.method == "vector":
+            return pipeline.Threads(threads), consumer
+        sizes = [Panels.of(step_of(op).destination.buffer).bytes for op in self.copies]
+        return pipeline.Tma(*sizes, multicast=bool(self.shares)), consumer
 
 
 class Pipelining:
@@ -88,13 +85,11 @@ class Pipelining:
 
     def _runs_ahead(self, op: Operation, loop: Operation, region: Region) -> bool:
         step = step_of(op)
-        if not (
-            isinstance(step, steps.Copy)
-            and isinstance(step.source, Window)
-            and isinstance(step.destination, SharedTile)
-        ):
+        if not isinstance(step, steps.Copy) or step.barrier is not None:
             return False
-        problem = None if step.barrier is not None else self._objection(op, loop, region)
+        if not isinstance(step.source, Window) or not isinstance(step.destination, SharedTile):
+            return False
+        problem = self._objection(op, loop, region)
         if problem is not None and loop.attributes["specialized"]:
             raise cl.TypeCheckingError(
                 f"this copy cannot move to the producer warps: {problem}", location=op.location
@@ -102,7 +97,7 @@ class Pipelining:
         if problem is not None:
             current().location = op.location
             current().warn(f"this copy does not run ahead: {problem}")
-        return problem is None and step.barrier is None
+        return problem is None
 
     def _objection(self, op: Operation, loop: Operation, region: Region) -> str | None:
         structure, step = self._structure, step_of(op)
@@ -114,15 +109,16 @@ class Pipelining:
             return f"{tile.label()} is also used before it, or outside its branch or loop"
         if not structure.is_unchanging(step.source.array.address):
             return "the kernel may write to its array"
-        targets = {inner.attributes.get("target") for inner in loop.regions[0].walk()}
-        if not specialized and targets.intersection(structure.ancestors(loop)):
-            return "the loop may end early"
+        if not specialized:  # the producer is a fixed number of iterations ahead, with a stage for each
+            if ends_early(loop):
+                return "the loop may end early"
+            if next(outer for outer in structure.ancestors(op) if outer.opcode in LOOPS) is not loop:
+                return "it is in an inner loop"
         obstacle = Slice(structure, [op], None if specialized else loop).obstacle
         if obstacle is loop:
             return "it depends on a variable from the previous iteration"
         return (
-            obstacle
-            and f"it depends on {obstacle.location and obstacle.location.brief()}, which cannot run ahead"
+            None if obstacle is None else f"it depends on {place(obstacle.location)}, which cannot run ahead"
         )
 
     def _finish(self, ring: Ring) -> None:
@@ -134,14 +130,13 @@ class Pipelining:
         holders = {outer for use in uses + ring.copies for outer in (use, *structure.ancestors(use))}
         ring.last_use = next(op for op in reversed(siblings) if op in holders)
         for op in siblings[siblings.index(first) : siblings.index(ring.last_use) + 1]:
-            inside = [op, *(inner for region in op.regions for inner in region.walk())]
-            ring.early_exits += [jump for jump in inside if jump.attributes.get("target", op) not in inside]
+            ring.early_exits += jumps_out_of(op)
         ring.only_wgmma_reads = bool(uses) and all(
             use in self._products and self._products[use].instruction == "wgmma" for use in uses
         )
-        blocks = math.prod(current().function.bounds.block_in_cluster_count or ())
+        blocks = math.prod(current().function.bounds.block_in_cluster_count or (1,))
         for op, tile in zip(ring.copies, tiles, strict=True):
             tile.count = ring.loop.attributes["stages"]
-            splits = blocks > 1 and ring.method == "tma" and Panels.of(tile).box_rows % (8 * blocks) == 0
-            if splits and Slice(structure, [op]).is_same_in_cluster():
+            splits = blocks > 1 and Panels.of(tile).box_rows % (SWIZZLE_ROWS * blocks) == 0
+            if splits and ring.method == "tma" and Slice(structure, [op]).is_same_in_cluster():
                 ring.shares[op] = blocks

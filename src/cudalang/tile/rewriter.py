@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import cudalang as cl
 from cudalang.ir import build
 from cudalang.ir.context import current
-from cudalang.ir.dataflow import FOR_BOUNDS, carried_arguments
+from cudalang.ir.dataflow import carried_arguments
 from cudalang.ir.nodes import LOOPS, Operation, Value
+from cudalang.ops.arguments import expect_integer, typed
 from cudalang.tile import expansion, steps
 from cudalang.tile.analysis import Analysis
 from cudalang.tile.buffers import FragmentBuffer
-from cudalang.tile.device import rings
-from cudalang.tile.expansion import EXPANSIONS, run, view_of
+from cudalang.tile.device import copies, rings
+from cudalang.tile.expansion import EXPANSIONS, layout_of, run, view_of
+from cudalang.tile.flow import ends_early
 from cudalang.tile.handles import moves_at
+from cudalang.tile.layout import Layout, Shape
 from cudalang.tile.pipelining import Ring
 from cudalang.tile.program import is_handle, map_values, step_of
-from cudalang.tile.slicing import Slice
+from cudalang.tile.slicing import Slice, array_accesses, control_operands
+from cudalang.tile.values import SharedTile
 
 _TILE_ATTRIBUTES = ("stages", "specialized", "team")
 
@@ -29,7 +33,7 @@ class Rewriter:
     def __init__(self, found: Analysis, part: Slice | None = None, outer: Rewriter | None = None) -> None:
         self.found, self.part = found, part
         self.values: dict[Value, Value] = dict(outer.values) if outer else {}
-        self.copies: dict[Operation, Operation] = dict(outer.copies) if outer else {}
+        self.clones: dict[Operation, Operation] = dict(outer.clones) if outer else {}
 
     def value(self, value: Value) -> Value:
         return self.values.get(value, value)
@@ -66,8 +70,7 @@ class Rewriter:
             needed = {self.found.tiles.fragments[value] for value in self.part.values if is_handle(value)}
             moves = [move for move in moves if move[1] in needed]
         loaded = [
-            expansion.load_as(to.team, source, expansion.layout_of(to), range(len(to.shape)))
-            for source, to in moves
+            expansion.load_as(to.team, source, layout_of(to), range(len(to.shape))) for source, to in moves
         ]
         for (_, destination), values in zip(moves, loaded, strict=True):
             expansion.store(destination, values)
@@ -83,13 +86,13 @@ class Rewriter:
     def _twin(self, value: Value, op: Operation) -> Value:
         twin = self.values[value] = Value(value.dtype, op)
         twin.low, twin.high, twin.multiple = value.low, value.high, value.multiple
-        twin.origin = value.origin and self.copies.get(value.origin, value.origin)
+        twin.origin = value.origin and self.clones.get(value.origin, value.origin)
         return twin
 
     def clone(self, op: Operation) -> None:
         ctx = current()
         if (target := op.attributes.get("target")) is not None:
-            copy = self.copies[target]
+            copy = self.clones[target]
             if op.opcode == "continue" and copy.opcode == "block":  # one iteration stands alone
                 ctx.append("break", target=copy)
             else:
@@ -99,63 +102,53 @@ class Rewriter:
         elif op.regions:
             self._clone_structured(op)
         else:
-            copy = self.copies[op] = ctx.append(
+            copy = self.clones[op] = ctx.append(
                 op.opcode, [self.value(operand) for operand in op.operands], **op.attributes
             )
             copy.results = [self._twin(result, copy) for result in op.results]
 
     def _clone_structured(self, op: Operation) -> None:
-        ctx, own = current(), {"if": 1, "for": FOR_BOUNDS}.get(op.opcode, 0)
+        ctx, control = current(), control_operands(op)
         carried = carried_arguments(op) if op.opcode in LOOPS else []
-        operands = [*map(self.value, op.operands[:own]), *self._passed(op.operands[own:], carried)]
-        prefetching = (
-            []
-            if self.part
-            else [ring for ring in self.found.rings if ring.loop is op and not ring.is_specialized]
-        )
-        ahead = op.attributes.get("stages", 1) - 1
-        for iteration in range(ahead if prefetching else 0):
-            self._prefetch(op, prefetching, build.constant(iteration, operands[1].dtype))
+        operands = [*map(self.value, control), *self._passed(op.operands[len(control) :], carried)]
+        consumed = [] if self.part else self.found.rings
+        prefetched = [ring for ring in consumed if ring.loop is op and not ring.is_specialized]
+        ahead = op.attributes["stages"] - 1 if prefetched else 0
+        for iteration in range(ahead):
+            self._prefetch(op, prefetched, build.constant(iteration, operands[1].dtype))
         attributes = {name: value for name, value in op.attributes.items() if name not in _TILE_ATTRIBUTES}
-        copy = self.copies[op] = ctx.append_structured(op.opcode, operands, len(op.regions), **attributes)
+        copy = self.clones[op] = ctx.append_structured(op.opcode, operands, len(op.regions), **attributes)
         outside = ctx.region
         for region, ctx.region in zip(op.regions, copy.regions, strict=True):
-            ctx.region.arguments = [
-                self._twin(x, copy) for x in region.arguments if x not in carried or self._keeps(x)
-            ]
-            if prefetching:
-                self._prefetch(op, prefetching, build.binary("add", ctx.region.arguments[0], ahead))
+            kept = [value for value in region.arguments if value not in carried or self._keeps(value)]
+            ctx.region.arguments = [self._twin(value, copy) for value in kept]
+            if prefetched:
+                self._prefetch(op, prefetched, build.binary("add", ctx.region.arguments[0], ahead))
             self.emit(region.operations)
         ctx.region, ctx.location = outside, op.location
         deciding = carried if op.opcode == "for" else op.results
-        copy.results = [
-            self._twin(result, copy)
-            for result, by in zip(op.results, deciding, strict=True)
-            if self._keeps(by)
-        ]
-        for ring in prefetching:
-            if ring.shares:
-                run(
-                    rings.finish_producing,
-                    ring.barriers,
-                    ring.positions,
-                    ring.producers(self.found.tiles.block),
-                    ring.method,
-                )
+        pairs = zip(op.results, deciding, strict=True)
+        copy.results = [self._twin(result, copy) for result, by in pairs if self._keeps(by)]
+        for ring in prefetched:
+            if ring.shares:  # a block may not exit while its peers can still release stages to it
+                self.as_producer(rings.finish_producing, ring)
+
+    def as_producer(self, function: Callable[..., None], ring: Ring, *arguments: Any) -> None:
+        team = ring.producers(self.found.tiles.block)
+        run(function, ring.barriers, ring.positions, team, ring.method, *arguments)
 
     def _prefetch(self, loop: Operation, filled: list[Ring], index: Value) -> None:
-        producer = Rewriter(
-            self.found, Slice(self.found.structure, [op for ring in filled for op in ring.copies], loop), self
-        )
+        """Emit the copies of iteration `index`, if the loop has one, and what they depend on."""
+        part = Slice(self.found.structure, [op for ring in filled for op in ring.copies], loop)
+        producer = Rewriter(self.found, part, self)
         producer.values[loop.regions[0].arguments[0]] = index
-        build.when(
-            build.compare("lt", index, self.value(loop.operands[1])), lambda: producer.emit_iteration(loop)
-        )
+        exists = build.compare("lt", index, self.value(loop.operands[1]))
+        build.when(exists, lambda: producer.emit_iteration(loop))
 
     def emit_iteration(self, loop: Operation) -> None:
         ctx = current()
-        outside, self.copies[loop] = ctx.region, ctx.append_structured("block")
-        ctx.region = self.copies[loop].regions[0]
+        outside, self.clones[loop] = ctx.region, ctx.append_structured("block")
+        ctx.region = self.clones[loop].regions[0]
         self.emit(loop.regions[0].operations)
         ctx.region = outside
 
@@ -164,13 +157,10 @@ class Rewriter:
             return
         loads = [step_of(copy) for copy in ring.copies]
         if self.part is None:
-            fenced = ring.method == "cp_async" and not ring.only_wgmma_reads
-            stage = run(
-                rings.wait,
-                ring.barriers,
-                ring.positions,
-                fenced and any(x.destination.buffer.is_used_asynchronously for x in loads),
-            )
+            # A wgmma consumer has the pipeline's own fence.
+            is_unfenced = ring.method == "cp_async" and not ring.only_wgmma_reads
+            needs_fence = is_unfenced and any(x.destination.buffer.is_used_asynchronously for x in loads)
+            stage = run(rings.wait, ring.barriers, ring.positions, needs_fence)
             for load in loads:
                 load.destination.buffer.stage = stage
             return
@@ -179,18 +169,19 @@ class Rewriter:
             (map_values(load.source, self.value), view_of(load.destination, stage), ring.shares.get(copy, 1))
             for copy, load in zip(ring.copies, loads, strict=True)
         ]
-        run(
-            rings.produce,
-            ring.barriers,
-            ring.positions,
-            ring.producers(self.found.tiles.block),
-            ring.method,
-            described,
-        )
+        self.as_producer(rings.produce, ring, described)
 
     def _release(self, finished: list[Ring]) -> None:
         for ring in finished:
             run(rings.release, ring.barriers, ring.positions)
+
+
+class _Held(NamedTuple):
+    """A thread's elements of a fragment, lined up with a parallel loop."""
+
+    memory: cl.Array
+    layout: Layout
+    registers: dict[Shape, int]  # by their offsets
 
 
 class _ParallelLoop(Rewriter):
@@ -198,85 +189,78 @@ class _ParallelLoop(Rewriter):
 
     def __init__(self, outer: Rewriter, loop: Operation) -> None:
         super().__init__(outer.found, None, outer)
-        layout = outer.found.inference.site_of[loop].layout
-        assert layout is not None
-        self._loop, self._layout, self._team = loop, layout, loop.attributes["team"]
-        thread = run(self._team.thread)
-        self._first, self._offset = layout.first_element(thread), layout.offsets()[0]
-        self._is_first_copy = cl.bool_(layout.is_first_copy(thread))
+        self._loop, self._site = loop, outer.found.inference.site_of[loop]
+        assert self._site.layout is not None
+        self._layout, self._thread = self._site.layout, run(self._site.team.thread)
+        self._first, self._offset = self._layout.first_element(self._thread), self._layout.offsets()[0]
+        self._held: dict[tuple[FragmentBuffer, tuple[int, ...]], _Held] = {}  # by the axes that index each
 
     def emit_all(self) -> None:
-        loop, found = self._loop, self.found
-        inside = list(loop.regions[0].walk())
-        if any(op.attributes.get("target", loop) not in (loop, *inside) for op in inside):
+        if ends_early(self._loop):
             raise cl.TypeCheckingError("a parallel loop cannot be left with `break` or `return`")
-        if loop.results:
+        if self._loop.results:
             raise cl.TypeCheckingError(
                 "a variable is passed from one iteration of a parallel loop to another, or out of it",
                 "To combine elements, use tile.reduce.",
             )
-        members = found.inference.site_of[loop].members
-        lodgers = {
-            member.buffer: expansion.load(member.buffer) for member in members if member.buffer.tensor_memory
-        }
-        for buffer, values in lodgers.items():
-            buffer.memory.pointer().store(values)
-        # Threads that hold copies each need their own results, but memory is changed only by the first.
-        everyone = build.constant(True, cl.bool_)
-        build.when(
-            everyone if any(member.is_written for member in members) else self._guard(), self._emit_elements
-        )
-        for buffer in lodgers:
-            expansion.store(buffer, cl.Vector(buffer.memory.pointer().load(count=buffer.memory.shape[0])))
+        members = self._site.members
+        written = dict.fromkeys((member.buffer, member.axes) for member in members if member.is_written)
+        for buffer, axes in dict.fromkeys((member.buffer, member.axes) for member in members):
+            is_gathered = layout_of(buffer).is_replicated and not self._layout.projected(axes).is_replicated
+            if not is_gathered or (buffer, axes) in written:
+                self._held[buffer, axes] = self._line_up(buffer, axes)
+        # Threads that hold copies all compute them, unless that would change memory more than once.
+        has_copies = any(digit.axis is None for digit in self._layout.threads)
+        runs_once = has_copies and any(map(_has_effect, self._loop.regions[0].walk()))
+        if runs_once:
+            build.when(self._layout.is_first_copy(self._thread).value, self._emit_elements)
+        else:
+            self._emit_elements()
+        for buffer, axes in written:
+            memory, layout, _ = self._held[buffer, axes]
+            if runs_once or memory is not buffer.memory:
+                convert = copies.through_shared_memory if runs_once else copies.change_layout
+                values = cl.Vector(memory.pointer().load(count=layout.register_count))
+                expansion.store(buffer, run(convert, buffer.team, values, layout, layout_of(buffer)))
 
-    def _guard(self) -> Value:
-        first = self._is_first_copy
-        return first.value if isinstance(first, cl.Scalar) else build.constant(True, cl.bool_)
+    def _line_up(self, buffer: FragmentBuffer, axes: tuple[int, ...]) -> _Held:
+        memory, layout, needed = buffer.memory, layout_of(buffer), self._layout.projected(axes)
+        if layout.threads != needed.threads or buffer.tensor_memory is not None:
+            memory, layout = cl.local_array(needed.register_count, buffer.dtype, alignment=4), needed
+            memory.pointer().store(expansion.load_as(buffer.team, buffer, needed, range(len(axes))))
+        return _Held(memory, layout, {offset: at for at, offset in enumerate(layout.offsets())})
 
     def _emit_elements(self) -> None:
-        for self._offset in self._layout.offsets():
+        for offset in self._layout.offsets():
+            self._offset = offset
             self.emit_iteration(self._loop)
 
     def expand(self, op: Operation, step: Any) -> None:
-        axes = self.found.inference.local_axes.get(op)
         if isinstance(step, steps.Coordinates):
-            indices = [
-                cl.Vector(first + offset).elements[0]
-                for first, offset in zip(self._first, self._offset, strict=True)
-            ]
-            self.values.update(zip(op.results, indices, strict=True))
-        elif (
-            axes is not None
-            and expansion.layout_of(step.tile.buffer).threads == self._layout.projected(axes).threads
-        ):
-            register = self._register(step.tile.buffer, tuple(self._offset[axis] for axis in axes))
-            if isinstance(step, steps.Write):
-                register.store(step.value)
-            else:
-                self.values[op.result] = register.load().value
-        elif isinstance(step, steps.Write):
-            build.when(self._guard(), lambda: Rewriter.expand(self, op, step))
-        else:
+            for result, first, offset in zip(op.results, self._first, self._offset, strict=True):
+                self.values[result] = typed(expect_integer(first + offset))
+        elif (register := self._own_register(op, step)) is None:
             super().expand(op, step)
-
-    def _register(self, buffer: FragmentBuffer, offset: tuple[int, ...]) -> Any:
-        return buffer.memory.pointer(expansion.layout_of(buffer).offsets().index(offset))
-
-    def clone(self, op: Operation) -> None:
-        guard = self._guard()
-        if guard.constant is not None or not _changes_memory(op):
-            super().clone(op)
-        elif any(operand in op.results for user in self._loop.regions[0].walk() for operand in user.operands):
-            raise cl.TypeCheckingError(
-                "several threads run this iteration, so the result of an atomic cannot be used"
-            )
+        elif isinstance(step, steps.Write):
+            register.store(step.value)
         else:
-            build.when(guard, lambda: Rewriter.clone(self, op))
+            self.values[op.result] = register.load().value
+
+    def _own_register(self, op: Operation, step: Any) -> cl.Pointer | None:
+        """Where the element is, if the loop's indices pick it from a fragment that lines up with them."""
+        axes = self.found.inference.local_axes.get(op)
+        if axes is None or (held := self._held.get((step.tile.buffer, axes))) is None:
+            return None
+        return held.memory.pointer(held.registers[tuple(self._offset[axis] for axis in axes)])
 
 
-def _changes_memory(op: Operation) -> bool:
-    if op.opcode == "store":
-        return op.operands[0].origin is None or op.operands[0].origin.opcode != "local"
+def _has_effect(op: Operation) -> bool:
+    """Whether it may change more than the thread's own registers."""
+    if isinstance(step := step_of(op), steps.Write):
+        return isinstance(step.tile, SharedTile)
     if op.opcode == "intrinsic":
         return bool(op.attributes["form"].row.writes)
-    return op.opcode == "external" and op.attributes["symbol"] == "vprintf"
+    if op.opcode == "external":
+        return not op.attributes["symbol"].startswith("__nv_")
+    written = [origin for origin, is_write in array_accesses(op) if is_write]
+    return op.opcode == "inline_ptx" or any(origin is None or origin.opcode != "local" for origin in written)

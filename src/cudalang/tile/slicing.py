@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import cudalang as cl
+from cudalang.dtypes import PointerDType
 from cudalang.ir.context import current
 from cudalang.ir.dataflow import FOR_BOUNDS, incoming_values
 from cudalang.ir.nodes import Function, Operation, Value
@@ -14,9 +15,37 @@ from cudalang.tile import steps
 from cudalang.tile.buffers import Buffer
 from cudalang.tile.device.memory import Window
 from cudalang.tile.program import is_handle, program, step_of
-from cudalang.tile.values import Fragment
+from cudalang.tile.values import Fragment, Indexed
 
-_THREAD_REGISTERS = ("tid", "laneid", "lanemask")
+_THREAD_REGISTERS = ("tid", "laneid", "lanemask", "warpid")
+_CLUSTER_REGISTERS = ("ntid", "nctaid", "clusterid", "nclusterid", "cluster.nctaid", "cluster.nctarank")
+_REGISTER_PREFIX = "llvm.nvvm.read.ptx.sreg."
+_CONTROL_OPERANDS = {"if": 1, "for": FOR_BOUNDS}
+
+
+def control_operands(op: Operation) -> list[Value]:
+    """A structured operation's condition or bounds, as opposed to the values that it carries."""
+    return op.operands[: _CONTROL_OPERANDS.get(op.opcode, 0)]
+
+
+def _may_be_global(value: Value) -> bool:
+    spaces = (cl.MemorySpace.GLOBAL, cl.MemorySpace.GENERIC)
+    return isinstance(value.dtype, PointerDType) and value.dtype.memory_space in spaces
+
+
+def array_accesses(op: Operation) -> Iterator[tuple[Operation | None, bool]]:
+    """The origin of each array that it accesses, or None for an unknown one, and whether it is written."""
+    if (step := step_of(op)) is not None:
+        for tiles, is_write in ((step.reads(), False), (step.writes(), True)):
+            yield from ((tile.array.address.origin, is_write) for tile in tiles if isinstance(tile, Window))
+    elif op.opcode in ("load", "store"):
+        yield op.operands[0].origin, op.opcode == "store"
+    elif op.opcode == "intrinsic" and (form := op.attributes["form"]).row.effects & Effects.MEMORY:
+        for operand, value in zip(flat_operands(form.inputs), op.operands, strict=True):
+            if value.origin is not None or _may_be_global(value):
+                yield value.origin, operand.name in form.row.writes
+    elif op.opcode == "inline_ptx":
+        yield from ((value.origin, True) for value in op.operands if value.origin is not None)
 
 
 class Structure:
@@ -28,8 +57,8 @@ class Structure:
         self.jumps: dict[Operation | None, list[Operation]] = defaultdict(list)
         self.writers: dict[Buffer, list[Operation]] = defaultdict(list)
         self.readers: dict[Buffer, list[Operation]] = defaultdict(list)
-        self.written_arrays: set[Operation | None] = set()  # by their origins; None for an unknown one
-        self.read_arrays: set[Operation | None] = set()
+        self._array_users: dict[Operation | None, set[Operation]] = defaultdict(set)  # by the arrays' origins
+        self._written_arrays: set[Operation | None] = set()
         for op in function.body.walk():
             self.parent.update({inner: op for region in op.regions for inner in region.operations})
             if "target" in op.attributes:
@@ -37,23 +66,15 @@ class Structure:
             self._note_accesses(op)
 
     def _note_accesses(self, op: Operation) -> None:
+        for origin, is_write in array_accesses(op):
+            self._array_users[origin].add(op)
+            if is_write:
+                self._written_arrays.add(origin)
         if (step := step_of(op)) is not None:
-            for tiles, users, arrays in (
-                (step.reads(), self.readers, self.read_arrays),
-                (step.writes(), self.writers, self.written_arrays),
-            ):
+            for tiles, users in ((step.reads(), self.readers), (step.writes(), self.writers)):
                 for tile in tiles:
-                    if isinstance(tile, Window):
-                        arrays.add(tile.array.address.origin)
-                    elif hasattr(tile, "buffer"):
+                    if isinstance(tile, Fragment | Indexed):
                         users[tile.buffer].append(op)
-        elif op.opcode in ("load", "store"):
-            (self.read_arrays if op.opcode == "load" else self.written_arrays).add(op.operands[0].origin)
-        elif op.opcode == "intrinsic" and (form := op.attributes["form"]).row.effects & Effects.MEMORY:
-            for operand, value in zip(flat_operands(form.inputs), op.operands, strict=True):
-                if value.origin is not None:
-                    self.read_arrays.add(value.origin)
-                    self.written_arrays.update([value.origin] * (operand.name in form.row.writes))
 
     def ancestors(self, op: Operation) -> list[Operation]:
         return [self.parent[op], *self.ancestors(self.parent[op])] if op in self.parent else []
@@ -61,9 +82,12 @@ class Structure:
     def is_unchanging(self, address: Value) -> bool:
         """Whether it points into an array argument that the kernel never writes."""
         origin = address.origin
-        return (
-            origin is not None and origin.opcode == "parameter" and not {origin, None} & self.written_arrays
-        )
+        is_argument = origin is not None and origin.opcode == "parameter"
+        return is_argument and self._written_arrays.isdisjoint((origin, None))
+
+    def has_other_users(self, address: Value, op: Operation) -> bool:
+        """Whether anything but `op` may access the array that it points into."""
+        return bool((self._array_users[address.origin] | self._array_users[None]) - {op})
 
 
 class Slice:
@@ -88,17 +112,12 @@ class Slice:
 
     def _add_needs(self, op: Operation) -> None:
         structure = self._structure
-        self._pending += (
-            structure.ancestors(op)[:1]
-            + structure.jumps[op]
-            + [region.operations[-1] for region in op.regions]
-        )
+        terminators = [region.operations[-1] for region in op.regions]
+        self._pending += [*structure.ancestors(op)[:1], *structure.jumps[op], *terminators]
         if "target" in op.attributes:
             self._pending.append(op.attributes["target"])
         elif op.regions:
-            self._need(op.operands[: {"if": 1, "for": FOR_BOUNDS}.get(op.opcode, 0)])
-        elif op in self._roots and step_of(op) is not None:
-            self._need(op.operands)
+            self._need(control_operands(op))
         else:
             self._need(op.operands)
             if op not in self._roots and not self._can_repeat(op):
@@ -125,22 +144,18 @@ class Slice:
     def _can_repeat(self, op: Operation) -> bool:
         step = step_of(op)
         if step is not None:
-            tiles = [
-                tile for tile in (*step.reads(), *step.writes()) if hasattr(tile, "shape") and tile.shape
-            ]
-            return not isinstance(step, steps.Gemm | steps.Reduce | steps.Coordinates) and all(
-                map(self._is_private, tiles)
-            )
+            if isinstance(step, steps.Gemm | steps.Reduce | steps.Coordinates):
+                return False
+            tiles = [tile for tile in step.tiles() if isinstance(tile, Fragment | Indexed | Window)]
+            return all(map(self._is_private, tiles))
         if op.opcode == "load":
             return self._structure.is_unchanging(op.operands[0])
         if op.opcode == "intrinsic":
-            form = op.attributes["form"]
-            return form.row.effects is Effects.NONE and not any(
-                f"sreg.{name}" in form.intrinsic for name in _THREAD_REGISTERS
-            )
-        return op.opcode not in ("inline_ptx", "shared", "local") and (
-            op.opcode != "external" or op.attributes["symbol"].startswith("__nv_")
-        )
+            is_pure = op.attributes["form"].row.effects is Effects.NONE
+            return is_pure and not _register_read_by(op).startswith(_THREAD_REGISTERS)
+        if op.opcode == "external":  # only libdevice's functions are known to be pure
+            return bool(op.attributes["symbol"].startswith("__nv_"))
+        return op.opcode not in ("inline_ptx", "shared", "local")
 
     def _is_private(self, tile: object) -> bool:
         if isinstance(tile, Window):
@@ -151,34 +166,29 @@ class Slice:
 
     def is_same_in_cluster(self) -> bool:
         """Whether every block of a cluster computes the same values here."""
-        shape = current().function.bounds.block_in_cluster_count or (1, 1, 1)
         for op in self.operations:
-            for operand in (
-                op.operands
-                if not op.regions and "target" not in op.attributes
-                else self.values.intersection(op.operands)
-            ):
-                if (size := _blocks_that_differ(operand, shape)) > 1:
-                    divisor = op.operands[-1].constant
-                    if not (
-                        op.opcode == "shr" and 1 << int(divisor or 0) >= size and size.bit_count() == 1
-                    ) and not (op.opcode == "div" and divisor == size):
-                        return False
+            only_passes = op.regions or "target" in op.attributes  # so it uses what the slice takes from it
+            used = self.values.intersection(op.operands) if only_passes else op.operands
+            if not all(_is_same_after(op, operand) for operand in used):
+                return False
         return self.obstacle is None
 
 
-def _blocks_that_differ(value: Value, cluster: tuple[int, int, int]) -> int:
-    """For the block's index, the run of blocks that one cluster spans; for its rank, more than any run."""
-    op = value.made_by("intrinsic")
-    register, _, axis = (
-        op.attributes["form"].intrinsic.removeprefix("llvm.nvvm.read.ptx.sreg.").rpartition(".")
-        if op
-        else ("", "", "")
-    )
-    if register == "ctaid":
-        return cluster["xyz".index(axis)]
-    return (
-        math.prod(cluster) << 32
-        if "cluster" in register + axis and register not in ("clusterid", "nclusterid")
-        else 1
-    )
+def _register_read_by(op: Operation | None) -> str:
+    """The name of a special register, such as "ctaid.x", or else nothing."""
+    name: str = op.attributes["form"].intrinsic if op is not None and op.opcode == "intrinsic" else ""
+    return name.removeprefix(_REGISTER_PREFIX) if name.startswith(_REGISTER_PREFIX) else ""
+
+
+def _is_same_after(op: Operation, operand: Value) -> bool:
+    """Whether `op` lets through no difference between a cluster's blocks that starts at this operand."""
+    register = _register_read_by(operand.op)
+    if not register.startswith("ctaid."):
+        return not register or register.startswith(_CLUSTER_REGISTERS)
+    cluster = current().function.bounds.block_in_cluster_count or (1, 1, 1)
+    blocks = cluster["xyz".index(register[-1])]
+    # A block's index is the same once it is divided by a multiple of the cluster's extent.
+    divisor = op.operands[-1].constant if op.opcode in ("shr", "div") else None
+    if divisor is None:
+        return blocks == 1
+    return (1 << int(divisor) if op.opcode == "shr" else divisor) % blocks == 0

@@ -18,6 +18,9 @@ class Step:
     def writes(self) -> tuple[Any, ...]:
         return ()
 
+    def tiles(self) -> tuple[Any, ...]:
+        return (*self.reads(), *self.writes())
+
 
 @dataclass(frozen=True, eq=False)
 class Allocate(Step):
@@ -31,6 +34,11 @@ class Coordinates(Step):
     """Gives the indices of a parallel loop."""
 
     is_collective = False
+
+
+@dataclass(frozen=True, eq=False)
+class JoinTeam(Step):
+    """Marks where a team's threads start to work together, and so can meet at a barrier."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +111,7 @@ class Gemm(Step):
         return int(self.a.shape[0 if self.transpose_a else 1])
 
     def reads(self) -> tuple[Any, ...]:
-        return self.a, self.b, self.c
+        return (self.a, self.b) if self.clear.value.constant else (self.a, self.b, self.c)
 
     def writes(self) -> tuple[Any, ...]:
         return (self.c,)

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from cudalang.ir.context import current
 from cudalang.isa.gates import Gate
 from cudalang.tile import steps
-from cudalang.tile.allocation import TCGEN05
+from cudalang.tile.allocation import MAX_PRODUCT_COLUMNS, TCGEN05
 from cudalang.tile.buffers import WARP, WARPGROUP, Team
 from cudalang.tile.device import tensor_memory
 from cudalang.tile.device.products import SLAB, STEP
 from cudalang.tile.layout import Layout
 
 _WGMMA = Gate(chips=(90,))
-_MAX_COLUMNS = 256
 
 
 class Product(NamedTuple):
@@ -29,17 +28,12 @@ def choose_product(step: steps.Gemm, team: Team, chained: bool) -> Product:
     """With `chained`, some product's A is a fragment, so warps keep whole rows if they can."""
     ctx, (m, n) = current(), step.c.shape
     in_tensor_memory = tensor_memory.layout_for((m, n), team)
-    if (
-        ctx.supports(TCGEN05)
-        and in_tensor_memory is not None
-        and n <= _MAX_COLUMNS
-        and m <= 2 * WARPGROUP
-        and not chained
-    ):
+    fits = n <= MAX_PRODUCT_COLUMNS and m <= 2 * WARPGROUP
+    if ctx.supports(TCGEN05) and in_tensor_memory is not None and fits and not chained:
         return Product("tcgen05", in_tensor_memory)
     if ctx.supports(_WGMMA) and team.first % WARPGROUP == 0 and team.size % WARPGROUP == 0:
         for down, across in _splits(team.size // WARPGROUP, m // SLAB if m % SLAB == 0 else 0, n // STEP):
-            if n // across <= _MAX_COLUMNS and (across == 1 or n // across % SLAB == 0):
+            if n // across <= MAX_PRODUCT_COLUMNS and (across == 1 or n // across % SLAB == 0):
                 return _product("wgmma", step, team, down, across, warps=4)
     warps = team.size // WARP
     fitting = (_splits(count, m // STEP, n // STEP) for count in range(warps, 0, -1) if warps % count == 0)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import cudalang as cl
 from cudalang.ir import build
 from cudalang.ir.context import current
 from cudalang.ir.nodes import Region, Value
 from cudalang.ir.protocol import RuntimeValue
-from cudalang.ops.arguments import as_operand, constant_of, expect_integer, expect_number, typed
+from cudalang.ops.arguments import as_operand, constant_of, expect_dtype, expect_integer, expect_number, typed
 from cudalang.ops.builtin import builtin
 from cudalang.ops.numeric import operators
 from cudalang.ops.numeric.conversion import convert
 from cudalang.ops.values.indexing import check_index
 from cudalang.ops.values.scalar import Elementwise, Operators
 from cudalang.tile import steps
-from cudalang.tile.buffers import Buffer, FragmentBuffer
+from cudalang.tile.buffers import Buffer, FragmentBuffer, Reason
 from cudalang.tile.layout import Layout, Shape
 from cudalang.tile.program import handle_dtype, program, record
 
@@ -38,10 +38,7 @@ def checked_index(index: Any, extent: int, subject: str) -> cl.Scalar:
 class Elements:
     """Reading and writing single elements of a tile."""
 
-    shape: Shape
-    dtype: cl.DType
-
-    def _indices(self, index: Any) -> tuple[cl.Scalar, ...]:
+    def _indices(self: Any, index: Any) -> tuple[cl.Scalar, ...]:
         parts = index if isinstance(index, tuple) else (index,)
         if len(parts) != len(self.shape) or any(isinstance(part, slice) for part in parts):
             raise cl.TypeCheckingError(f"an element of this tile needs {len(self.shape)} integer indices")
@@ -49,10 +46,10 @@ class Elements:
             checked_index(part, extent, "a tile") for part, extent in zip(parts, self.shape, strict=True)
         )
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self: Any, index: Any) -> Any:
         return cl.Scalar(record(steps.Read(self, self._indices(index)), [self.dtype]).result)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self: Any, index: Any, value: Any) -> None:
         record(steps.Write(self, self._indices(index), cl.Scalar(convert(expect_number(value), self.dtype))))
 
     def __iter__(self) -> Any:
@@ -76,7 +73,7 @@ class Fragment(Elements, Operators, RuntimeValue):
     @staticmethod
     def allocate(shape: Shape, dtype: cl.DType, layout: Layout | None = None) -> Fragment:
         handle, tiles = record(steps.Allocate(), [handle_dtype(shape, dtype)]).result, program()
-        reason = ("as stated", current().location)
+        reason = Reason("as stated", current().location)
         tiles.fragments[handle] = tiles.add(
             FragmentBuffer(shape, dtype, team=tiles.team, layout=layout, reason=reason)
         )
@@ -95,19 +92,16 @@ class Fragment(Elements, Operators, RuntimeValue):
     def __getitem__(self, index: Any) -> Any:
         if len(self.shape) == 1 and isinstance(index, tuple) and len(index) == 2:
             for axis in (0, 1):
-                if (
-                    index[axis] is None
-                    and isinstance(index[1 - axis], slice)
-                    and index[1 - axis] == slice(None)
-                ):
+                kept = index[1 - axis]
+                if index[axis] is None and isinstance(kept, slice) and kept == slice(None):
                     return dataclasses.replace(self, broadcast_axis=axis)
         return super().__getitem__(index)
 
     @builtin
     def astype(self, dtype: cl.DType) -> Fragment:
         """A new fragment with each element converted."""
+        _dry_run(lambda value: convert(value, expect_dtype(dtype)), [self])
         result = dataclasses.replace(Fragment.allocate(self.shape, dtype), broadcast_axis=self.broadcast_axis)
-        _dry_run(lambda value: convert(value, dtype), [self])
         record(steps.Copy(self, result))
         return result
 
@@ -126,10 +120,8 @@ class Fragment(Elements, Operators, RuntimeValue):
                 dataclasses.replace(x, broadcast_axis=None) if isinstance(x, Fragment) else x
                 for x in operands
             )
-        shape, dtype = (
-            _broadcast([x for x in operands if isinstance(x, Fragment)]),
-            _dry_run(function, operands).dtype,
-        )
+        shape = _broadcast([x for x in operands if isinstance(x, Fragment)])
+        dtype = _dry_run(function, operands).dtype
         if into is not None and (into.shape, into.dtype) != (shape, dtype):
             raise cl.TypeCheckingError(
                 f"the result, {handle_dtype(shape, dtype)}, cannot replace a {into.type_name()}"
@@ -201,7 +193,8 @@ class Indexed(RuntimeValue):
 
     @property
     def shape(self) -> Shape:
-        return (*[self.buffer.count] * (self.index is None), *self.buffer.shape)
+        stack = (self.buffer.count,) if self.index is None else ()
+        return (*stack, *self.buffer.shape)
 
     @property
     def dtype(self) -> cl.DType:
@@ -209,7 +202,7 @@ class Indexed(RuntimeValue):
         return dtype
 
     @classmethod
-    def of(cls, buffer: Buffer, stacked: bool) -> Any:
+    def of(cls, buffer: Buffer, stacked: bool) -> Self:
         return cls(program().add(buffer), None if stacked else 0)
 
     def __getitem__(self, index: Any) -> Any:
@@ -226,7 +219,7 @@ class Indexed(RuntimeValue):
         return type(self)(self.buffer, parts[0])
 
     def type_key(self) -> Hashable:
-        return self.buffer
+        return id(self.buffer)
 
     def type_name(self) -> str:
         return (

@@ -30,13 +30,18 @@ def window_of(array: cl.Array, origin: Any, shape: Shape) -> Window:
         extents = dict(zip(axes, shape, strict=True))
         if not all(_is_window(parts[axis], corner[at], extents.get(at, 1)) for at, axis in enumerate(kept)):
             break
-        starts = [(0 if p.start is None else p.start) if isinstance(p, slice) else p for p in parts]
-        outer = [_from_end(start, size) for start, size in zip(starts, parent.shape, strict=True)]
-        for at, axis in enumerate(kept):
-            outer[axis] = corner[at] if parts[axis].start is None else outer[axis]
-        array, corner, axes = parent, outer, tuple(kept[axis] for axis in axes)
-    widest = cl.int64 if cl.int64 in (array.index_dtype, *(index.dtype for index in corner)) else cl.int32
-    return Window(array, tuple(widest(index) for index in corner), axes, shape)
+        within = dict(zip(kept, corner, strict=True))
+        corner = [_start(part, within.get(axis), parent.shape[axis]) for axis, part in enumerate(parts)]
+        array, axes = parent, tuple(kept[axis] for axis in axes)
+    is_wide = any(dtype.bitwidth == 64 for dtype in (array.index_dtype, *(index.dtype for index in corner)))
+    return Window(array, tuple(map(cl.int64 if is_wide else cl.int32, corner)), axes, shape)
+
+
+def _start(part: Any, offset: cl.Scalar | None, size: Any) -> cl.Scalar:
+    """The origin on one axis of an array, from that axis's index or slice and the `offset` in the view."""
+    if offset is None:
+        return _from_end(part, size)
+    return offset if part.start is None else _from_end(part.start, size)
 
 
 def _check_view(array: cl.Array, shape: Shape) -> None:

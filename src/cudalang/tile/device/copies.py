@@ -10,11 +10,14 @@ import cudalang as cl
 from cudalang import pipeline
 from cudalang.ops.allocation import allocate_shared
 from cudalang.tile.buffers import Team
-from cudalang.tile.device.memory import Panels, SharedView, Window
+from cudalang.tile.device.memory import CHUNK, Panels, SharedView, Window
 from cudalang.tile.layout import Digit, Layout
 
 _UNROLLED_RUNS = 8
 _SECTOR = 32  # bytes of global memory that are best written by one instruction
+# The lowest thread digit, and the lowest register digits, of an accumulator.
+_QUAD = (Digit(4, 1, 2),)
+_TWO_PAIRS = (Digit(2, 1, 1), Digit(2, 0, 8))
 
 
 def _for_each_run(
@@ -43,7 +46,7 @@ def start_cp_async(team: Team, source: Window, destination: SharedView) -> None:
         address = cl.where(starts_inside, source.pointer(at), source.array.pointer())
         valid = cl.where(starts_inside, min(remaining, run) * size, 0)
         cl.copy_async_global_to_shared(
-            destination.pointer(at), address, run * size, source_bytes=valid, cache_global=run * size == 16
+            destination.pointer(at), address, run * size, source_bytes=valid, cache_global=run * size == CHUNK
         )
 
     _for_each_run(team, source.shape, run, start)
@@ -57,7 +60,7 @@ def copy_with_cp_async(team: Team, source: Window, destination: SharedView) -> N
 
 
 def _boxes(window: Window, tile: SharedView, shares: int = 1) -> tuple[Any, list[tuple[Any, Any]]]:
-    """The tensor map, and the shared address and coordinates of each box in this block's share of the rows."""
+    """The tensor map, and the shared address and coordinates of each box in this block's share."""
     panels, rank = tile.panels, window.array.ndim
     order = (*window.axes[::-1], *[axis for axis in range(rank)[::-1] if axis not in window.axes])
     height = panels.box_rows // shares
@@ -69,10 +72,16 @@ def _boxes(window: Window, tile: SharedView, shares: int = 1) -> tuple[Any, list
     rows, columns = range(0, panels.rows, panels.box_rows), range(0, panels.columns, panels.width)
     corners = [(first + row, column) for column in columns for row in rows]
     indices = [window.index(corner[-len(window.shape) :]) for corner in corners]
-    pairs = zip(corners, indices, strict=True)
-    return tensor_map, [
-        (tile.start + panels.offset(*at), [index[axis] for axis in order]) for at, index in pairs
-    ]
+    addresses = [tile.start + panels.offset(*corner) for corner in corners]
+    coordinates = [[_coordinate(index[axis]) for axis in order] for index in indices]
+    return tensor_map, list(zip(addresses, coordinates, strict=True))
+
+
+def _coordinate(index: Any) -> Any:
+    """TMA takes 32 bits, so an index that is far outside its array must not wrap into it."""
+    if index.dtype is cl.int32:
+        return index
+    return cl.int32(min(max(index, cl.int32.min), cl.int32.max))
 
 
 def start_tma_load(
@@ -91,19 +100,20 @@ def start_tma_load(
         )
 
 
-def tile_bytes(panels: Panels) -> int:
-    return panels.rows * panels.columns * panels.itemsize
-
-
 def load_on_barrier(
-    team: Team, source: Window, tile: SharedView, barrier: Any, in_leader: bool = False
+    team: Team, source: Window, tile: SharedView, barrier: Any, may_change: bool, in_leader: bool
 ) -> None:
+    """`may_change` says that the kernel also writes the array."""
     if team.elect():
-        if not in_leader or cl.block_rank_in_cluster() % 2 == 0:
-            cl.mbarrier_arrive_expect_transaction(barrier, tile_bytes(tile.panels) * (2 if in_leader else 1))
-        start_tma_load(
-            source, tile, cl.map_shared_to_leader_block(barrier) if in_leader else barrier, paired=in_leader
-        )
+        if may_change:
+            cl.fence_proxy_bidirectional("ASYNC")
+        if not in_leader:
+            cl.mbarrier_arrive_expect_transaction(barrier, tile.panels.bytes)
+            start_tma_load(source, tile, barrier)
+        else:
+            if cl.block_rank_in_cluster() % 2 == 0:
+                cl.mbarrier_arrive_expect_transaction(barrier, 2 * tile.panels.bytes)
+            start_tma_load(source, tile, cl.map_shared_to_leader_block(barrier), paired=True)
 
 
 def wait_for_next_phase(barrier: Any, phase: Any) -> None:
@@ -112,15 +122,27 @@ def wait_for_next_phase(barrier: Any, phase: Any) -> None:
     phase[0] ^= 1
 
 
-def store_with_tma(team: Team, tile: SharedView, destination: Window, is_read_later: bool) -> None:
-    if any([index < 0 for index in destination.origin]):  # TMA would fault, where threads can mask
+def _suits_tma_store(window: Window) -> Any:
+    """TMA faults at a negative origin, and writes past a row that ends within a chunk. Threads can mask."""
+    inner = window.axes[-1]
+    length = window.array.shape[inner]
+    ends_cleanly = length % (CHUNK // window.dtype.itemsize) == 0
+    stays_inside = window.origin[inner] <= length - window.shape[-1]
+    return all([*[index >= 0 for index in window.origin], ends_cleanly | stays_inside])
+
+
+def store_with_tma(team: Team, tile: SharedView, destination: Window, has_other_users: bool) -> None:
+    """If nothing else in the kernel accesses the array, this waits only until the tile has been read."""
+    if not _suits_tma_store(destination):
         copy_by_threads(team, tile, destination)
     elif team.elect():
+        if has_other_users:
+            cl.fence_proxy_bidirectional("ASYNC")
         tensor_map, boxes = _boxes(destination, tile)
         for address, corner in boxes:
             cl.copy_async_bulk_tensor_shared_to_global(address, tensor_map, corner)
         cl.copy_async_bulk_commit_group()
-        cl.copy_async_bulk_wait_group(0, read=not is_read_later)
+        cl.copy_async_bulk_wait_group(0, read=not has_other_users)
 
 
 def _runs(team: Team, layout: Layout, run: int) -> list[tuple[int, tuple[Any, ...]]]:
@@ -154,19 +176,11 @@ def store_registers(team: Team, values: Any, layout: Layout, destination: Any) -
 @cl.static_def
 def _fills_half_sectors(layout: Layout, destination: Window) -> bool:
     """As an accumulator of 16-bit elements does: four lanes hold two neighbours each."""
-    is_accumulator = layout.threads[:1] == (Digit(4, 1, 2),) and layout.registers[:2] == (
-        Digit(2, 1, 1),
-        Digit(2, 0, 8),
-    )
-    has_pairs = (
-        len(layout.registers) > 2 and layout.registers[2][1:] == (1, 8) and layout.registers[2].size % 2 == 0
-    )
-    return (
-        is_accumulator
-        and has_pairs
-        and 16 * destination.dtype.itemsize == _SECTOR
-        and destination.aligned_run() >= 4
-    )
+    if layout.threads[:1] != _QUAD or layout.registers[:2] != _TWO_PAIRS or len(layout.registers) < 3:
+        return False
+    blocks = layout.registers[2]  # of eight columns; two neighbouring ones fill a sector
+    has_pairs = (blocks.axis, blocks.stride) == (1, 8) and blocks.size % 2 == 0
+    return has_pairs and 16 * destination.dtype.itemsize == _SECTOR and destination.run >= 4
 
 
 def _double_runs(team: Team, values: Any, layout: Layout) -> tuple[Any, Layout]:
@@ -193,16 +207,21 @@ def gather(values: Any, layout: Layout, offsets: list[tuple[int, ...]]) -> Any:
     return cl.Vector.of([values.elements[registers[offset]] for offset in offsets])
 
 
-def scratch_tile(shape: tuple[int, ...], dtype: Any) -> SharedView:
+def _scratch_tile(shape: tuple[int, ...], dtype: Any) -> SharedView:
     rows, columns = (1, *shape)[-2:]
-    start = allocate_shared(rows * columns, dtype, alignment=16).pointer()
+    start = allocate_shared(rows * columns, dtype, alignment=CHUNK).pointer()
     return SharedView(start, shape, Panels(rows, columns, dtype.itemsize, columns, False), False)
 
 
 def change_layout(team: Team, values: Any, source: Layout, destination: Layout) -> Any:
     if source.threads == destination.threads:
         return gather(values, source, destination.offsets())
-    scratch = scratch_tile(source.shape, values.dtype)
+    return through_shared_memory(team, values, source, destination)
+
+
+def through_shared_memory(team: Team, values: Any, source: Layout, destination: Layout) -> Any:
+    """Of the threads that hold copies in `source`, the first one's `values` count."""
+    scratch = _scratch_tile(source.shape, values.dtype)
     team.sync()  # an earlier pass through here may still be reading
     store_registers(team, values, source, scratch)
     team.sync()

@@ -12,7 +12,9 @@ from cudalang.tile.layout import Shape
 
 CHUNK = 16  # bytes in the widest access, and the unit that swizzles permute
 MAX_BOX = 256  # elements on an axis of one TMA copy
-_BANK_ROW = 128
+TMA_ALIGNMENT = 128  # of a box in shared memory
+SWIZZLE_ROWS = 8  # after which a swizzle repeats
+_BANK_ROW = 128  # bytes that span the banks of shared memory once
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,19 @@ class Panels:
     def of(buffer: SharedBuffer) -> Panels:
         (rows, columns), size = (1, *buffer.shape)[-2:], buffer.dtype.itemsize
         span = math.gcd(columns * size, _BANK_ROW)
-        if buffer.swizzled and span > CHUNK and rows % 8 == 0:
+        if buffer.swizzled and span > CHUNK and rows % SWIZZLE_ROWS == 0:
             return Panels(rows, columns, size, span // size, True)
         width = math.gcd(columns, MAX_BOX)
         is_split = columns > MAX_BOX and width * size % _BANK_ROW == 0
         return Panels(rows, columns, size, width if is_split else columns, False)
 
     @property
+    def bytes(self) -> int:
+        return self.rows * self.columns * self.itemsize
+
+    @property
     def span(self) -> int:
+        """Bytes in a row of a panel."""
         return self.width * self.itemsize
 
     @property
@@ -51,11 +58,8 @@ class Panels:
     @property
     def pitch(self) -> int:
         """Elements from one tile of a stack to the next."""
-        size, alignment = (
-            self.rows * self.columns,
-            (8 * _BANK_ROW if self.swizzled else _BANK_ROW) // self.itemsize,
-        )
-        return size + -size % alignment
+        alignment = SWIZZLE_ROWS * _BANK_ROW if self.swizzled else _BANK_ROW
+        return (self.bytes + -self.bytes % alignment) // self.itemsize
 
     def offset(self, row: Any, column: Any) -> Any:
         """Without the swizzle, as TMA and matrix descriptors count."""
@@ -80,7 +84,8 @@ class SharedView:
     def pointer(self, at: tuple[Any, ...]) -> Any:
         row, column, panels = (0, *at)[-2], at[-1], self.panels
         if panels.swizzled:
-            column ^= row // (_BANK_ROW // panels.span) % (panels.span // CHUNK) * (CHUNK // panels.itemsize)
+            chunk = row // (_BANK_ROW // panels.span) % (panels.span // CHUNK)
+            column ^= chunk * (CHUNK // panels.itemsize)
         return self.start + panels.offset(row, column)
 
     def is_whole(self) -> Any:
@@ -133,7 +138,8 @@ class Window:
     def contains(self, at: tuple[Any, ...], extents: Shape) -> Any:
         spans = dict(zip(self.axes[::-1], extents[::-1], strict=False))
         pairs = enumerate(zip(self.index(at), self.array.shape, strict=True))
-        return all([(index >= 0) & (index <= size - spans.get(axis, 1)) for axis, (index, size) in pairs])
+        inside = [(index >= 0) & (index <= size - spans.get(axis, 1)) for axis, (index, size) in pairs]
+        return all(inside)
 
     def is_whole(self) -> Any:
         return self.contains((0,) * len(self.shape), self.shape)
@@ -151,7 +157,7 @@ class Window:
         values = values.astype(self.dtype)
         if inside or self.contains(at, (len(values),)):
             self.pointer(at).store(values, alignment=len(values) * self.dtype.itemsize)
-        elif len(values) > 1:
+        elif len(values) > 1:  # a run is aligned, so it can only be cut short at its end
             for step in cl.range(len(values) - 1, unroll=1):
                 if self.contains(moved(at, step), (1,)):
                     self.pointer(moved(at, step)).store(values[step])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import cudalang as cl
-from cudalang.tile.buffers import WARPGROUP, Team
-from cudalang.tile.device.memory import CHUNK, SharedView
+from cudalang.tile.buffers import WARP, WARPGROUP, Team
+from cudalang.tile.device.memory import CHUNK, SWIZZLE_ROWS, SharedView
 from cudalang.tile.layout import Layout
 
 STEP = 16  # of K in one instruction, and the rows of a warp
@@ -24,10 +24,10 @@ class Matrix:
     def descriptor(self, kind: Any, outer: Any, k: int) -> Any:
         panels = self.tile.panels
         first = self.tile.start + (panels.offset(outer, 0) if self.k_major else panels.offset(0, outer))
-        base = kind(first, panels.rows * panels.span, 8 * panels.span, swizzle_mode=panels.swizzle).encode()
-        return (
-            base + (panels.offset(0, k) if self.k_major else panels.offset(k, 0)) * panels.itemsize // CHUNK
-        )
+        next_panel, next_rows = panels.rows * panels.span, SWIZZLE_ROWS * panels.span
+        base = kind(first, next_panel, next_rows, swizzle_mode=panels.swizzle).encode()
+        along_k = panels.offset(0, k) if self.k_major else panels.offset(k, 0)
+        return base + along_k * panels.itemsize // CHUNK  # its lowest field is the address, in chunks
 
     def load_square(self, outer: Any, k: int, outer_first: bool) -> Any:
         """16 × 16 elements, as four 8 × 8 matrices that go down the outer axis first, or along K first."""
@@ -39,17 +39,23 @@ class Matrix:
         return words.reinterpret_as_vector(self.tile.dtype, 8)
 
 
+def _register_square(a: Any, strip: int, k: int, depth: int) -> Any:
+    """A thread's part of the 16 × 16 elements at column `k`, in one of its warp's strips of 16 rows."""
+    first = (strip * depth + k) * STEP // WARP
+    return a[first : first + STEP * STEP // WARP]
+
+
 def with_mma_sync(
     team: Team, a: Any, b: Matrix, sums: Any, layout: Layout, rows: int, columns: int, depth: int
 ) -> Any:
     """`rows` and `columns` are those of one warp. A register operand has the accumulator's order."""
-    top, left = layout.first_element(team.thread() // 32 * 32)
+    top, left = layout.first_element(team.thread() // WARP * WARP)
     blocks = [sums[at : at + 4] for at in range(0, len(sums), 4)]
     for k in cl.static_iter(range(0, depth, STEP)):
         if isinstance(a, Matrix):
             lefts = [a.load_square(top + row, k, outer_first=True) for row in range(0, rows, STEP)]
         else:
-            lefts = [a[(row * depth // STEP + k) // 2 :][:8] for row in range(0, rows, STEP)]
+            lefts = [_register_square(a, row // STEP, k, depth) for row in range(0, rows, STEP)]
         squares = [b.load_square(left + column, k, outer_first=False) for column in range(0, columns, STEP)]
         operands = [(x, square[half : half + 4]) for x in lefts for square in squares for half in (0, 4)]
         blocks = [cl.mma_sync(*pair, block) for pair, block in zip(operands, blocks, strict=True)]
@@ -73,13 +79,17 @@ def with_wgmma(
     starts = [columns if sums is None else sums[slab * length :][:length] for slab in slabs]
     accumulators = [cl.wgmma_fence(cl.wgmma_accumulator(start)) for start in starts]
     a = a if isinstance(a, Matrix) else cl.wgmma_fence(a)
+
+    def left_operand(slab: int, k: int) -> Any:
+        if isinstance(a, Matrix):
+            return a.descriptor(describe, top + slab * SLAB, k)
+        return _register_square(a, slab, k, depth)
+
     for k in cl.static_iter(range(0, depth, STEP)):
         accumulators = [
             cl.wgmma(
                 accumulators[slab],
-                a.descriptor(describe, top + slab * SLAB, k)
-                if isinstance(a, Matrix)
-                else a[(slab * depth + k) // 2 :][:8],
+                left_operand(slab, k),
                 b.descriptor(describe, left, k),
                 b.tile.dtype,
                 accumulate=k > 0 or accumulate,

@@ -18,42 +18,42 @@ def new_positions() -> Any:
     return positions
 
 
-def state_of(ring: Any, positions: Any, side: int) -> Any:
+def _state_of(ring: Any, positions: Any, side: int) -> Any:
     return pipeline.State(ring.stages, positions[side, 0], positions[side, 1])
 
 
 def _advance(ring: Any, positions: Any, side: int) -> None:
-    state = state_of(ring, positions, side).advance()
+    state = _state_of(ring, positions, side).advance()
     positions[side, 0], positions[side, 1] = state.index, state.phase
 
 
 def produce(ring: Any, positions: Any, team: Team, method: str, loads: Any) -> None:
     """`loads` are the window, the tile's next stage and the multicast shares of each copy."""
     if method != "tma" or team.elect():
-        stage = ring.acquire(state_of(ring, positions, PRODUCER))
+        stage = ring.acquire(_state_of(ring, positions, PRODUCER))
         for window, tile, shares in loads:
             if method == "tma":
                 copies.start_tma_load(window, tile, stage.barrier, shares)
+            elif method == "cp_async":
+                copies.start_cp_async(team, window, tile)
             else:
-                (copies.start_cp_async if method == "cp_async" else copies.copy_by_threads)(
-                    team, window, tile
-                )
+                copies.copy_by_threads(team, window, tile)
         ring.commit(stage)
     _advance(ring, positions, PRODUCER)
 
 
 def finish_producing(ring: Any, positions: Any, team: Team, method: str) -> None:
     if method != "tma" or team.elect():
-        ring.producer_tail(state_of(ring, positions, PRODUCER))
+        ring.producer_tail(_state_of(ring, positions, PRODUCER))
 
 
 def wait(ring: Any, positions: Any, needs_fence: bool) -> Any:
-    index = ring.wait(state_of(ring, positions, CONSUMER)).index
+    index = ring.wait(_state_of(ring, positions, CONSUMER)).index
     if needs_fence:
         cl.fence_proxy_bidirectional("ASYNC", restriction=cl.FenceRestriction.shared_block())
     return index
 
 
 def release(ring: Any, positions: Any) -> None:
-    ring.release(state_of(ring, positions, CONSUMER))
+    ring.release(_state_of(ring, positions, CONSUMER))
     _advance(ring, positions, CONSUMER)

@@ -1,0 +1,198 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from tile_support import launch, numbers, ptx_of
+
+import cudalang as cl
+from cudalang import tile
+
+HOPPER = pytest.mark.needs("sm_90")
+METHODS = [
+    pytest.param("tma", marks=HOPPER),
+    pytest.param("cp_async", marks=pytest.mark.needs("sm_80")),
+    "vector",
+]
+MARGIN = 600
+
+
+def window(array, origin, shape):
+    """The tile at `origin`, with zeros outside the array."""
+    return np.pad(array, MARGIN)[
+        tuple(slice(MARGIN + at, MARGIN + at + n) for at, n in zip(origin, shape, strict=True))
+    ]
+
+
+def check_round_trips(make, shape, array_shape, dtype, origins, unit=1, method=None, padding=0):
+    """Each block loads the tile at its origin, and stores it both whole and at that origin of a new array."""
+    rank, store_method = len(shape), "tma" if method == "tma" else None
+
+    def kernel(x, origins, seen, out):
+        block, t = cl.block_index(0), make(shape, x.dtype)
+        origin = (*[origins[block, 0]] * (rank - 1), origins[block, rank - 1] * unit)
+        tile.copy(x, t, origin=origin, method=method)
+        tile.copy(t, seen[block])
+        tile.copy(t, out[block], origin=origin, method=store_method)
+
+    padded, width = (*array_shape[:-1], array_shape[-1] + padding), array_shape[-1]
+    x = (abs(numbers(padded)) + 1).astype(dtype)[..., :width]
+    seen, out = np.ones((len(origins), *shape), dtype), np.zeros((len(origins), *padded), dtype)
+    launch(kernel, x, np.array(origins, np.int32), seen, out[..., :width], blocks=len(origins))
+    for block, (*outer, inner) in enumerate(origins):
+        origin = (*outer, inner * unit)
+        assert_array_equal(seen[block], window(x, origin, shape))
+        inside = tuple(slice(max(at, 0), max(at + n, 0)) for at, n in zip(origin, shape, strict=True))
+        expected = np.zeros(padded, dtype)
+        expected[..., :width][inside] = x[inside]
+        assert_array_equal(out[block], expected)
+
+
+CORNERS = [(0, 0), (3, 1), (15, 4), (-5, 1), (2, -1), (40, 0), (0, 9), (-40, -9)]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("padding", [0, 3])
+def test_each_method_masks_every_edge(method, padding):
+    check_round_trips(tile.shared, (8, 16), (20, 40 - padding), np.float16, CORNERS, 8, method, padding)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("shape", "array_shape", "dtype", "origins"),
+    [
+        ((5, 48), (9, 64), np.int8, [(0, 0), (6, 2)]),
+        ((264, 16), (300, 16), np.int8, [(0, 0), (100, 0)]),
+        ((2, 512), (3, 528), np.float16, [(0, 0), (2, 3)]),
+        ((48,), (100,), np.float64, [(0,), (5,), (-1,)]),
+    ],
+)
+def test_each_method_takes_odd_and_large_tiles(method, shape, array_shape, dtype, origins):
+    check_round_trips(tile.shared, shape, array_shape, dtype, origins, 16, method)
+
+
+@pytest.mark.parametrize("make", [tile.shared, tile.fragment])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "unit"),
+    [((8, 16), np.float16, 1), ((8, 16), np.float16, 2), ((3, 7), np.int32, 1), ((16, 16), np.float32, 8)],
+)
+def test_the_default_method_takes_any_alignment(make, shape, dtype, unit):
+    check_round_trips(make, shape, (20, 38 if unit < 8 else 40), dtype, CORNERS, unit)
+
+
+@pytest.mark.parametrize(
+    ("arch", "unit", "expected"),
+    [
+        ("sm_90a", 8, "cp.async.bulk"),
+        ("sm_90a", 2, "cp.async.ca"),
+        ("sm_80", 8, "cp.async.cg"),
+        ("sm_75", 8, None),
+        ("sm_90a", 1, None),
+    ],
+)
+def test_the_method_follows_from_the_target_and_the_alignment(arch, unit, expected):
+    def kernel(x, out, at):
+        s = tile.shared((8, 16), x.dtype)
+        tile.copy(x, s, origin=(0, at * unit))
+        out[0] = s[1, 1]
+
+    ptx = ptx_of(kernel, numbers((8, 64), np.float16), numbers(1), 1, arch=arch)
+    assert expected in ptx if expected else "cp.async" not in ptx
+
+
+VIEWS = {
+    "run-time slices": lambda x, at: x[1, at : at + 8, 2 * at : 2 * at + 16],
+    "past the end": lambda x, at: x[1, 2 * at : 2 * at + 8, 3 * at : 3 * at + 16],
+    "shorter than the tile": lambda x, at: x[0, 2 : at - 1, :at],
+    "from the end": lambda x, at: x[-1, -8:, -20:-4],
+    "with steps": lambda x, at: x[0, 1:17:2, 31::-2],
+    "the middle axis fixed": lambda x, at: x[:, at, 8:24],
+    "the last axis fixed": lambda x, at: x[:, 2:18, at],
+    "a slice of a slice": lambda x, at: x[2, 4:14, :20][at : at + 8, at : at + 16],
+    "a slice of a whole axis": lambda x, at: x[2][:, 8:24][at : at + 8],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_slice_is_masked_by_its_own_bounds(view):
+    def kernel(x, seen, out, eighth):
+        s = tile.shared((8, 16), x.dtype)
+        tile.copy(view(x, 8 * eighth), s)
+        tile.copy(s, seen)
+        tile.copy(s, view(out, 8 * eighth))
+
+    x, seen = numbers((3, 20, 32)), numbers((8, 16))
+    out, expected = np.zeros_like(x), np.zeros_like(x)
+    launch(kernel, x, seen, out, 1)
+    view(expected, 8)[:] = view(x, 8)
+    assert_array_equal(seen, window(view(x, 8), (0, 0), (8, 16)))
+    assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_wide_origin_does_not_wrap(method):
+    def kernel(x, out, top: cl.int64):
+        s = tile.shared((4, 8), x.dtype)
+        tile.copy(x, s, origin=(1, top, 0), method=method)
+        tile.copy(s, out)
+
+    x, out = numbers((2, 8, 8)), numbers((4, 8))
+    for top, expected in ((2, x[1, 2:6]), (2**32, 0)):
+        launch(kernel, x, out, top)
+        assert_array_equal(out, expected)
+
+
+def test_copies_between_tiles_of_every_kind():
+    def kernel(x, out, stage):
+        stack, s = tile.shared((3, 128, 16), cl.float16), tile.shared((128, 16), cl.float32)
+        f, t = tile.fragment((128, 16), cl.int32), tile.tensor_memory((2, 128, 16))
+        tile.copy(x, stack[stage])
+        tile.copy(stack[stage], s)
+        tile.copy(s, t[0])
+        tile.copy(t[0], t[stage])
+        tile.fill(t[0], 2)
+        tile.copy(t[stage], f)
+        tile.copy(f + 1, t[stage])
+        tile.copy(t[stage], stack[2])
+        tile.copy(stack[2], out[0])
+        tile.copy(t[0], out[1])
+        tile.copy(x, t[0])
+        tile.copy(t[0], out[2])
+        if stage == 1:
+            return  # tensor memory is freed on this path too
+        tile.clear(s)
+
+    x, out = numbers((128, 16), np.float16), numbers((3, 128, 16), np.float32)
+    launch(kernel, x, out, 1, threads=256, arch="sm_100a")
+    assert_array_equal(out, [x + 1, np.full_like(x, 2), x])
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("seed", [None, 1])
+def test_copies_through_one_array_keep_their_order(method, seed):
+    def kernel(x, between, out):
+        s, f = tile.shared((16, 16), x.dtype), tile.fragment((16, 16), x.dtype)
+        for turn in range(2):
+            tile.copy(x[turn], s, method=method)
+            tile.copy(s, between)
+            tile.copy(x[turn], f)
+            tile.copy(f + 1, between, origin=(4, 0))
+            tile.copy(between, s, method=method)
+            tile.copy(s, out[turn])
+
+    x, out = numbers((2, 16, 16)), numbers((2, 16, 16))
+    launch(kernel, x, numbers((16, 16)), out, seed=seed)
+    assert_array_equal(out, np.concatenate([x[:, :4], x[:, :12] + 1], axis=1))
+
+
+@HOPPER
+def test_an_explicit_copy_completes_on_its_barrier():
+    def kernel(x, out):
+        tiles, full = tile.shared((2, 8, 16), x.dtype), tile.barriers(arrivals=2)
+        for half in range(2):
+            tile.copy(x, tiles[half], origin=(8 * half, 0), barrier=full)
+        full.wait(0)
+        for half in range(2):
+            tile.copy(tiles[half], out, origin=(8 - 8 * half, 0))
+
+    x, out = numbers((16, 16)), numbers((16, 16))
+    launch(kernel, x, out)
+    assert_array_equal(out, np.roll(x, 8, axis=0))

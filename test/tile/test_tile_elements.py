@@ -1,0 +1,226 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from tile_support import launch, numbers
+
+import cudalang as cl
+from cudalang import pipeline, tile
+
+
+def loaded(array, shape):
+    fragment = tile.fragment(shape, array.dtype)
+    tile.copy(array, fragment)
+    return fragment
+
+
+@pytest.mark.parametrize("make", [tile.fragment, tile.shared])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((5, 7), np.int8), ((16, 32), np.float16), ((200,), np.float64)]
+)
+def test_fill_and_clear(make, shape, dtype):
+    def kernel(out, value):
+        t = make(shape, out.dtype)
+        tile.fill(t, value)
+        tile.copy(t, out[0])
+        tile.clear(t)
+        tile.copy(t, out[1])
+
+    out = np.ones((2, *shape), dtype)
+    launch(kernel, out, 7)
+    assert (out[0] == 7).all()
+    assert (out[1] == 0).all()
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (5, 9), (16, 16)])
+def test_broadcasting(shape):
+    def kernel(x, column, row, out, scale):
+        f, c, r = loaded(x, shape), loaded(column, shape[0]), loaded(row, shape[1])
+        tile.copy(f * scale - c[:, None] + r, out[0])
+        tile.copy(c[:, None] * r[None, :], out[1])
+        tile.copy(cl.where(f > r, -f, abs(2 * c[:, None])), out[2])
+        tile.copy(cl.maximum(f, 3) // 2 + (1 - c[:, None].astype(cl.int8)), out[3])
+
+    x, c, r, out = numbers(shape), numbers(shape[0], seed=1), numbers(shape[1], seed=2), numbers((4, *shape))
+    launch(kernel, x, c, r, out, 3)
+    c = c[:, None]
+    assert_array_equal(
+        out, [x * 3 - c + r, c * r, np.where(x > r, -x, abs(2 * c)), np.maximum(x, 3) // 2 + 1 - c]
+    )
+
+
+def test_casts():
+    def kernel(x, out, flags):
+        f = loaded(x, (8, 16))
+        tile.copy(f.astype(cl.float16), out[0])
+        tile.copy(cl.int32(f), out[1])
+        tile.copy((f > 0).astype(cl.float32), out[2])
+        staging = tile.shared((8, 16), cl.int16)
+        tile.copy(f, staging)
+        tile.copy(staging, out[3])
+        tile.copy(f > 0, flags)
+
+    x, out = numbers((8, 16), np.float32) / np.float32(7), np.zeros((4, 8, 16), np.float32)
+    flags = np.zeros((8, 16), bool)
+    launch(kernel, x, out, flags)
+    assert_array_equal(out, [x.astype(np.float16), np.trunc(x), x > 0, np.trunc(x)])
+    assert_array_equal(flags, x > 0)
+
+
+def test_in_place_operators_change_every_name_of_the_fragment():
+    def update(f, row):
+        f += row
+        f *= 3
+        f -= 1
+        f //= 2
+        f <<= 2
+        f ^= 5
+        f %= 11
+        f |= 16
+        f &= 29
+        f >>= 1
+        f **= 2
+
+    def kernel(x, row, out):
+        f = loaded(x, (4, 32))
+        update(f, loaded(row, 32))
+        tile.copy(f, out)
+
+    x, row, out = numbers((4, 32)), numbers(32), numbers((4, 32))
+    launch(kernel, x, row, out)
+    update(x, row)
+    assert_array_equal(out, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "threads", "dtype", "op", "reference"),
+    [
+        ((4, 256), 128, np.float32, "add", np.add),
+        ((64, 8), 64, np.float16, "max", np.maximum),
+        ((12, 24), 96, np.int64, "min", np.minimum),
+        ((5, 9), 32, np.int32, "mul", np.multiply),
+        ((8, 64), 64, np.int8, "bitwise_xor", np.bitwise_xor),
+        ((8, 16), 64, np.bool_, "add", np.add),
+        ((8, 16), 64, np.bool_, "bitwise_and", np.bitwise_and),
+    ],
+)
+def test_reductions(shape, threads, dtype, op, reference):
+    def kernel(x, columns, rows, total):
+        f = loaded(x, shape)
+        for _ in range(2):  # the second pass reuses the scratch memory
+            tile.copy(tile.reduce(f, op, axis=0), columns)
+            tile.copy(tile.reduce(f, op, axis=-1), rows)
+            total[cl.thread_index(0)] = tile.reduce(f, op)
+
+    x = numbers(shape, dtype, limit=3)
+    kind = np.int32 if (dtype, op) == (np.bool_, "add") else dtype
+    columns, rows, total = (np.zeros(size, kind) for size in (shape[1], shape[0], threads))
+    launch(kernel, x, columns, rows, total, threads=threads)
+    for actual, axis in ((columns, 0), (rows, 1), (total, None)):
+        assert_array_equal(actual, reference.reduce(x, axis, dtype=kind))
+
+
+@pytest.mark.parametrize("shape", [(8, 16), (5, 9)])
+def test_a_parallel_loop_with_transposed_projected_and_computed_indices(shape):
+    rows, columns = shape
+
+    def kernel(x, column, row, out):
+        f, c, r = loaded(x, shape), loaded(column, rows), loaded(row, columns)
+        flipped, result = loaded(column, rows), tile.fragment((columns, rows), cl.int32)
+        tile.fill(result, -1)
+        for i, j in tile.parallel(rows, columns):
+            if (i + j) % 3 == 0:
+                continue
+            result[j, i] = f[i, j] * c[i] + r[j] + flipped[rows - 1 - i]
+        tile.copy(result, out)
+
+    x, c, r, out = numbers(shape), numbers(rows), numbers(columns, seed=1), numbers((columns, rows))
+    launch(kernel, x, c, r, out)
+    skipped = np.indices(shape).sum(0) % 3 == 0
+    assert_array_equal(out.T, np.where(skipped, -1, x * c[:, None] + r + c[::-1, None]))
+
+
+def test_parallel_loops_pass_data_through_shared_tiles_and_arrays():
+    def kernel(x, between, out):
+        s, f = tile.shared((16, 16), cl.int32), tile.fragment((16, 16), cl.int32)
+        tile.copy(x, s)
+        for i, j in tile.parallel(16, 16):
+            f[i, j] = s[j, i]
+        for i, j in tile.parallel(16, 16):
+            s[i, 15 - j] = f[i, j]
+        for i, j in tile.parallel(16, 16):
+            between[j, i] = s[i, j]
+        for i, j in tile.parallel(16, 16):
+            out[0, i, j] = between[i, j]
+        tile.copy(between, s)
+        tile.copy(s, out[1])
+
+    x, out = numbers((16, 16)), numbers((2, 16, 16))
+    launch(kernel, x, np.zeros_like(x), out)
+    assert_array_equal(out, [x[::-1], x[::-1]])
+
+
+def test_an_iteration_takes_effect_once_though_many_threads_hold_its_element():
+    def kernel(counts, total, out):
+        f = tile.fragment(4, cl.int32)
+        for i in tile.parallel(4):
+            f[i] = counts[i] + cl.atomic_add(total.pointer(i), 1)
+            counts[i] += 1
+        for i in tile.parallel(4):
+            counts[i] += 1
+        out[cl.thread_index(0)] = tile.reduce(f)
+
+    counts, total, out = np.arange(4, dtype=np.int32), np.full(4, 10, np.int32), numbers(64)
+    launch(kernel, counts, total, out)
+    assert (counts.tolist(), total.tolist(), set(out)) == ([2, 3, 4, 5], [11] * 4, {46})
+
+
+def test_per_thread_code_mixes_with_tiles():
+    def kernel(x, out, count):
+        t, s = cl.thread_index(0), tile.shared(64, cl.int32)
+        s[63 - t] = cl.shfl_xor_sync(x[t], 1)
+        f = tile.fragment(64, cl.int32)
+        tile.copy(s, f)
+        tile.copy(f + cl.block_reduce(t), s)
+        if t >= count:
+            return
+        out[t] = s[63 - t]
+
+    x, out = numbers(64), np.zeros(64, np.int32)
+    launch(kernel, x, out, 20)
+    assert_array_equal(out, np.where(np.arange(64) < 20, x[np.arange(64) ^ 1] + sum(range(64)), 0))
+
+
+def test_a_team_works_on_its_own_tiles():
+    def kernel(x, out):
+        first, second = pipeline.warp_roles(1, 2)
+        s = tile.shared((8, 8), cl.int32)
+        if second.active:
+            with tile.team(second):
+                tile.copy(x, s, method="vector")
+        if second.active:
+            with tile.team(second):
+                out[1, second.thread_index] = s[7 - second.thread_index // 8, 0]
+        if first.active:
+            with tile.team(first):
+                out[0, first.thread_index] = tile.reduce(loaded(x, (8, 8)))
+
+    x, out = numbers((8, 8)), np.zeros((2, 64), np.int32)
+    launch(kernel, x, out, threads=96)
+    assert_array_equal(out, [[x.sum()] * 32 + [0] * 32, x[::-1, 0].repeat(8)])
+
+
+def test_default_layouts_that_disagree_are_converted():
+    def kernel(x, vector, out):
+        f, g, v = loaded(x[0], (16, 16)), loaded(x[1], (16, 16)), loaded(vector, 16)
+        tile.copy(f + g + v[:, None] * v, out[0])
+        flipped = f + 1
+        for i, j in tile.parallel(16, 16):
+            g[i, j] += f[j, i] * v[i] - v[j]
+            flipped[j, i] -= f[i, j]
+        tile.copy(g, out[1])
+        tile.copy(flipped, out[2])
+
+    x, v, out = numbers((2, 16, 16)), numbers(16), numbers((3, 16, 16))
+    launch(kernel, x, v, out)
+    f, g = x
+    assert_array_equal(out, [f + g + np.outer(v, v), g + f.T * v[:, None] - v, f + 1 - f.T])

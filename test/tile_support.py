@@ -1,0 +1,23 @@
+"""What the tile layer's tests share."""
+
+import numpy as np
+
+import cudalang as cl
+from support import compile_for, run
+
+
+def numbers(shape, dtype=np.int32, seed=0, limit=50):
+    """Small integers, so that results are exact in any type."""
+    return np.random.default_rng(seed).integers(-limit, limit + 1, shape).astype(dtype)
+
+
+def launch(function, *args, threads=64, blocks=1, cluster=None, arch=None, seed=None):
+    """Run on the default stream, or with an `arch` or a `seed` on such a simulator."""
+    stream = cl.Simulator(arch or "sm_90a", seed=seed) if arch or seed is not None else None
+    kernel = cl.kernel(function, thread_count=threads, block_in_cluster_count=cluster)
+    run(kernel, *args, blocks=blocks, threads=None, stream=stream)
+
+
+def ptx_of(function, *args, threads=64, cluster=None, arch="sm_90a"):
+    kernel = cl.kernel(function, thread_count=threads, block_in_cluster_count=cluster)
+    return compile_for(arch, kernel, *args).ptx

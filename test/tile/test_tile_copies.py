@@ -104,6 +104,7 @@ VIEWS = {
     "shorter than the tile": lambda x, at: x[0, 2 : at - 1, :at],
     "from the end": lambda x, at: x[-1, -8:, -20:-4],
     "with steps": lambda x, at: x[0, 1:17:2, 31::-2],
+    "reversed rows": lambda x, at: x[0, 7::-1, :16],
     "the middle axis fixed": lambda x, at: x[:, at, 8:24],
     "the last axis fixed": lambda x, at: x[:, 2:18, at],
     "a slice of a slice": lambda x, at: x[2, 4:14, :20][at : at + 8, at : at + 16],
@@ -196,3 +197,14 @@ def test_an_explicit_copy_completes_on_its_barrier():
     x, out = numbers((16, 16)), numbers((16, 16))
     launch(kernel, x, out)
     assert_array_equal(out, np.roll(x, 8, axis=0))
+
+
+def test_a_slice_of_the_extent_of_the_tile_is_an_origin():
+    def kernel(x, out, top):
+        s = tile.shared((8, 16), x.dtype)
+        tile.copy(x[top : top + 8], s)
+        tile.copy(s, out)
+
+    x, out = numbers((20, 16)), numbers((8, 16))
+    launch(kernel, x, out, -3)
+    assert_array_equal(out, window(x, (-3, 0), (8, 16)))

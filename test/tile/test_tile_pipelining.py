@@ -5,7 +5,7 @@ from tile_support import launch, numbers, ptx_of
 
 import cudalang as cl
 from cudalang import tile
-from support import refused
+from support import refused, run
 
 pytestmark = pytest.mark.needs("sm_90")
 SHAPE = (16, 16)
@@ -236,3 +236,35 @@ def test_a_pipelined_product(arch, method, specialize):
     a, b, c = numbers((128, 56), np.float16), numbers((56, 16), np.float16), np.zeros((128, 16), np.float32)
     launch(kernel, a, b, c, threads=128, arch=arch)
     assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@BOTH
+def test_bounds_checks_do_not_hold_copies_back(specialize):
+    @cl.kernel(thread_count=64, checked=True)
+    def kernel(x, out):
+        s = tile.shared(64, cl.int32)
+        for k in tile.pipelined(3, warp_specialize=specialize):
+            tile.copy(x[k], s)
+            for i in tile.parallel(64):
+                out[k, i] = s[63 - i]
+
+    x, out = numbers((3, 64)), numbers((3, 64))
+    run(kernel, x, out, threads=None)
+    assert_array_equal(out, x[:, ::-1])
+
+
+def test_an_atomic_through_a_chosen_pointer_holds_copies_back():
+    def kernel(x, other, out, choice):
+        t, s, total = cl.thread_index(0), tile.shared(64, cl.int32), 0
+        counts = x.pointer() if choice else other.pointer()
+        for _ in tile.pipelined(3):
+            tile.copy(x, s)
+            total += s[t]
+            cl.atomic_add(counts + t, 1)
+            cl.syncthreads()
+        out[t] = total
+
+    x, other, out = np.zeros((3, 64), np.int32)
+    with pytest.warns(cl.CudaLangWarning, match="may write to its array"):
+        launch(kernel, x, other, out, True)
+    assert_array_equal(out, 0 + 1 + 2)

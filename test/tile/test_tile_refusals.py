@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from tile_support import ptx_of

@@ -7,6 +7,7 @@ import math
 import cudalang as cl
 from cudalang.ir.context import current
 from cudalang.isa.gates import SM80, SM90
+from cudalang.ops.arguments import constant_of
 from cudalang.ops.emit import known_space
 from cudalang.ops.host_expression import host_expression
 from cudalang.tile import steps
@@ -26,12 +27,22 @@ def _against_cp_async(window: Window, tile: SharedTile, least: int = 4) -> str |
     return None
 
 
+def _is_reversed(array: cl.Array) -> bool:
+    if array.selection is None:
+        return False
+    parent, parts = array.selection
+    given = [part.step for part in parts if isinstance(part, slice) and part.step is not None]
+    return any((constant_of(step) or 0) < 0 for step in given) or _is_reversed(parent)
+
+
 def _against_tma(window: Window, tile: SharedTile) -> str | None:
     panels, array = Panels.of(tile.buffer), window.array
     if problem := _against_cp_async(window, tile, CHUNK):
         return problem
     if array.ndim > _MAX_TMA_RANK:
         return f"the array has more than {_MAX_TMA_RANK} axes"
+    if _is_reversed(array):
+        return "its strides must not be negative"
     is_split = panels.box_rows < panels.rows or panels.width < panels.columns
     if panels.width > MAX_BOX or (is_split and panels.box_rows * panels.span % TMA_ALIGNMENT):
         return f"a tile of {tile.shape} cannot be cut into boxes of up to {MAX_BOX} elements a side"

@@ -33,13 +33,20 @@ def _may_be_global(value: Value) -> bool:
     return isinstance(value.dtype, PointerDType) and value.dtype.memory_space in spaces
 
 
+def _origin_of(address: Value) -> Operation | None:
+    """This also finds the buffer in which `print` and failed checks pass their arguments."""
+    while address.origin is None and (offset := address.made_by("offset")) is not None:
+        address = offset.operands[0]
+    return address.origin or address.made_by("local")
+
+
 def array_accesses(op: Operation) -> Iterator[tuple[Operation | None, bool]]:
     """The origin of each array that it accesses, or None for an unknown one, and whether it is written."""
     if (step := step_of(op)) is not None:
         for tiles, is_write in ((step.reads(), False), (step.writes(), True)):
             yield from ((tile.array.address.origin, is_write) for tile in tiles if isinstance(tile, Window))
     elif op.opcode in ("load", "store"):
-        yield op.operands[0].origin, op.opcode == "store"
+        yield _origin_of(op.operands[0]), op.opcode == "store"
     elif op.opcode == "intrinsic" and (form := op.attributes["form"]).row.effects & Effects.MEMORY:
         for operand, value in zip(flat_operands(form.inputs), op.operands, strict=True):
             if value.origin is not None or _may_be_global(value):

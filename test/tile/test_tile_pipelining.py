@@ -159,29 +159,31 @@ def test_a_copy_that_cannot_run_ahead_says_why(loop, objection, suits_producer_w
 
 @BOTH
 @pytest.mark.parametrize(
-    ("first", "count", "is_multicast"),
+    ("first_and_count", "is_multicast"),
     [
-        (lambda block, rank: block // 2, lambda block: 3, True),
-        (lambda block, rank: block // 4, lambda block: 2 + block // 2, True),
-        (lambda block, rank: block, lambda block: 3, False),
-        (lambda block, rank: rank, lambda block: 3, False),
-        (lambda block, rank: (block + 1) // 2, lambda block: 3, False),
-        (lambda block, rank: block // 3, lambda block: 3, False),
-        (lambda block, rank: 1, lambda block: block, False),
+        (lambda block, rank: (block // 2, 3), True),
+        (lambda block, rank: (block // 4, 2 + block // 2), True),
+        (lambda block, rank: (block, 3), False),
+        (lambda block, rank: (rank, 3), False),
+        (lambda block, rank: ((block + 1) // 2, 3), False),
+        (lambda block, rank: (block // 3, 3), False),
+        (lambda block, rank: (1, block), False),
     ],
 )
-def test_multicast_only_where_the_blocks_agree(first, count, is_multicast, specialize):
+def test_multicast_only_where_the_blocks_agree(first_and_count, is_multicast, specialize):
     def kernel(x, out):
         block, (s, total) = cl.block_index(0), start()
-        for k in tile.pipelined(count(block), 2, warp_specialize=specialize):
-            tile.copy(x[first(block, cl.block_rank_in_cluster()) + k], s)
+        first, count = first_and_count(block, cl.block_rank_in_cluster())
+        for k in tile.pipelined(count, 2, warp_specialize=specialize):
+            tile.copy(x[first + k], s)
             add_to(total, s)
         tile.copy(total, out[block])
 
     x, out = numbers((6, *SHAPE)), numbers((4, *SHAPE))
     assert ("multicast" in ptx_of(kernel, x, out, cluster=2)) == is_multicast
     launch(kernel, x, out, blocks=4, cluster=2)
-    assert_array_equal(out, [weighted(x[first(block, block % 2) :][: count(block)]) for block in range(4)])
+    spans = [first_and_count(block, block % 2) for block in range(4)]
+    assert_array_equal(out, [weighted(x[first : first + count]) for first, count in spans])
 
 
 def test_no_multicast_if_one_block_may_skip_the_copy():

@@ -145,6 +145,7 @@ def store_with_tma(team: Team, tile: SharedView, destination: Window, has_other_
         cl.copy_async_bulk_wait_group(0, read=not has_other_users)
 
 
+@cl.static_def
 def _runs(team: Team, layout: Layout, run: int) -> list[tuple[int, tuple[Any, ...]]]:
     """The first register of each of this thread's runs, and its element."""
     first, offsets = layout.first_element(team.thread()), layout.offsets()

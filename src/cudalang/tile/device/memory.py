@@ -1,8 +1,13 @@
-"""Shared tiles and windows of arrays behind one interface: read or write a run of a row."""
+"""Shared tiles and windows of arrays behind one interface: read or write a run of a row.
+
+What runs for each element and does not branch is a `static_def`, which compiles much faster.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -61,6 +66,7 @@ class Panels:
         alignment = SWIZZLE_ROWS * _BANK_ROW if self.swizzled else _BANK_ROW
         return (self.bytes + -self.bytes % alignment) // self.itemsize
 
+    @cl.static_def
     def offset(self, row: Any, column: Any) -> Any:
         """Without the swizzle, as TMA and matrix descriptors count."""
         return column // self.width * (self.rows * self.width) + row * self.width + column % self.width
@@ -81,6 +87,7 @@ class SharedView:
     def run(self) -> int:
         return math.gcd(self.panels.width, CHUNK // self.panels.itemsize)
 
+    @cl.static_def
     def pointer(self, at: tuple[Any, ...]) -> Any:
         row, column, panels = (0, *at)[-2], at[-1], self.panels
         if panels.swizzled:
@@ -131,19 +138,22 @@ class Window:
         in_elements = min(array.address.multiple, CHUNK) // array.dtype.itemsize
         return max(math.gcd(in_elements, self.origin[inner].value.multiple, self.shape[-1], *others), 1)
 
+    @cl.static_def
     def index(self, at: tuple[Any, ...]) -> tuple[Any, ...]:
         moves = dict(zip(self.axes, at, strict=True))
         return tuple(first + moves.get(axis, 0) for axis, first in enumerate(self.origin))
 
+    @cl.static_def
     def contains(self, at: tuple[Any, ...], extents: Shape) -> Any:
         spans = dict(zip(self.axes[::-1], extents[::-1], strict=False))
         pairs = enumerate(zip(self.index(at), self.array.shape, strict=True))
         inside = [(index >= 0) & (index <= size - spans.get(axis, 1)) for axis, (index, size) in pairs]
-        return all(inside)
+        return functools.reduce(operator.and_, inside)
 
     def is_whole(self) -> Any:
         return self.contains((0,) * len(self.shape), self.shape)
 
+    @cl.static_def
     def pointer(self, at: tuple[Any, ...]) -> Any:
         return self.array.pointer(self.index(at))
 
@@ -177,5 +187,6 @@ class Repeated:
         return cl.Vector.fill(self.value, count)
 
 
+@cl.static_def
 def moved(at: tuple[Any, ...], columns: Any) -> tuple[Any, ...]:
     return (*at[:-1], at[-1] + columns)

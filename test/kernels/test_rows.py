@@ -60,6 +60,8 @@ def test_narrow_rows(function, dtype, widths):
         (cl.float16, (2, 16_384)),
         (cl.float32, (3, 20_001)),
         (cl.bfloat16, (2, 50_257)),
+        (cl.float16, (9, 10_191)),
+        (cl.float32, (9, 5_099)),
         (cl.float32, (1, 131_071)),
         (cl.float32, (2, 140_001)),
     ],

@@ -12,6 +12,7 @@ import cudalang as cl
 from cudalang.abi.arguments import ArrayArgument
 from cudalang.kernels import host
 from cudalang.kernels.rows_device import (
+    LINE_VECTORS,
     MAX_WARPS,
     WARP,
     Layout,
@@ -125,8 +126,10 @@ def _plan(width: int, vector: int, ragged: bool, has_clusters: bool) -> _Plan:
     scope = "cluster" if blocks > 1 else "block"
     if warps > MAX_WARPS // _MAX_BLOCKS * blocks:
         return _Plan(in_two_passes, Tiling(vector, 4, WARP, ragged, scope), 512, 1, blocks)
+    threads = cl.cdiv(warps, blocks) * WARP
+    skewed = ragged and blocks * threads * 8 >= vectors + LINE_VECTORS - 1  # if there is room for it
     kernel = in_shared_memory if vector > 1 and has_clusters else in_registers
-    return _Plan(kernel, Tiling(vector, 8, WARP, ragged, scope), cl.cdiv(warps, blocks) * WARP, 1, blocks)
+    return _Plan(kernel, Tiling(vector, 8, WARP, ragged, scope, skewed), threads, 1, blocks)
 
 
 def _launch(

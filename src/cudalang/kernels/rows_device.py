@@ -15,6 +15,7 @@ import cudalang as cl
 
 WARP = 32
 MAX_WARPS = 128  # that share a row
+LINE_VECTORS = 8  # of 16 bytes, in a cache line
 LOWEST = -3.4028234663852886e38  # the lowest finite float32
 
 
@@ -27,8 +28,7 @@ class Tiling:
     lanes: int  # of one warp that share a row
     ragged: bool  # rows may start and end between multiples of 16 bytes
     scope: str  # what shares a row: "warp", "block" or "cluster"
-    skew: bool = False
-    early: bool = True
+    skewed: bool = False  # the first lanes stay idle, so that each warp's accesses start on a cache line
 
 
 @dataclass(frozen=True)
@@ -161,8 +161,8 @@ class Row:
             columns = [cl.where(index < head, index, index + count * vector) for index in spare]
             ends = [Piece(column, 1, column < self.width) for column in columns]
         first = start + thread // lanes * lanes * each + thread % lanes
-        if self.tiling.skew:
-            first -= (address + head * self.source.pointee_dtype.itemsize) // 16 % 8
+        if self.tiling.skewed:
+            first -= (address + head * self.source.pointee_dtype.itemsize) // 16 % LINE_VECTORS
         indices = [first + i * lanes for i in cl.static_iter(range(each))]
         return [
             Piece(head + index * vector, vector, cl.uint32(index) < cl.uint32(count)) for index in indices
@@ -241,20 +241,17 @@ def in_registers(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[
     row = _find_row(x, out, layout, tiling)
     pieces = row.pieces()
     held = row.load(pieces, op.padding)
-    if tiling.early:
-        weights = op.weights(pieces, tiling)
     filled = _prepare_merge(tiling)
     own = op.summarize(held)
     whole = _merge_row(op, own, filled, tiling)
-    if not tiling.early:
-        weights = op.weights(pieces, tiling)
+    weights = op.weights(pieces, tiling)
     for i, piece in enumerate(pieces):
         row.store(piece, op.apply(held[i], weights(i), own, whole))
 
 
 @cl.kernel(max_threads_per_block=512)
 def in_shared_memory(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Constant[Tiling]) -> None:
-    """More of a 16-bit row fits here than in registers, which would hold it as float32."""
+    """For wide rows. It leaves the registers to the weights, and holds 16-bit elements as they are."""
     row = _find_row(x, out, layout, tiling)
     pieces, each = row.pieces(), tiling.pieces
     warps = cl.thread_count(0) * cl.thread_count(1) // WARP
@@ -268,13 +265,10 @@ def in_shared_memory(x: Any, out: Any, op: Any, layout: Layout, tiling: cl.Const
             place.store(cl.Vector.fill(x.dtype(op.padding), tiling.vector))
     cl.copy_async_commit_group()
     ends = row.load(pieces[each:], op.padding)
-    if tiling.early:
-        weights = op.weights(pieces, tiling)
     filled = _prepare_merge(tiling)
     cl.copy_async_wait_group(0)
     own = op.summarize([place.load(count=tiling.vector) for place in places] + ends)
-    if not tiling.early:
-        weights = op.weights(pieces, tiling)
+    weights = op.weights(pieces, tiling)
     whole = _merge_row(op, own, filled, tiling)
     for i, piece in enumerate(pieces):
         values = places[i].load(count=tiling.vector) if i < each else ends[i - each]

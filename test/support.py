@@ -3,12 +3,15 @@
 import contextlib
 import linecache
 import os
+import re
+import subprocess
 
 import numpy as np
 import pytest
 
 import cudalang as cl
 from cudalang import driver, dtypes
+from cudalang.backend.toolchain import find_toolchain
 
 ON_GPU = driver.has_gpu() and not os.environ.get("CUDALANG_SIMULATE")
 # CI's matrix narrows this to one target for each job.
@@ -86,3 +89,12 @@ def assert_same_bits(actual, expected):
     assert not differs.any(), (
         f"at {np.flatnonzero(differs)[:5]}: {actual[differs][:5]} != {expected[differs][:5]}"
     )
+
+
+def machine_code(result, tmp_path):
+    """The SASS instructions of a compiled kernel."""
+    nvdisasm, cubin = find_toolchain().ptxas.with_name("nvdisasm"), tmp_path / "kernel.cubin"
+    if not nvdisasm.exists():
+        pytest.skip("needs nvdisasm")
+    cubin.write_bytes(result.cubin)
+    return re.findall(r"\*/\s+(.*?)\s*;", subprocess.check_output([nvdisasm, "-c", cubin], text=True))

@@ -37,7 +37,7 @@ def test_example(path, capsys):
 
 
 @pytest.mark.needs("sm_90a")
-@pytest.mark.parametrize("source", documented_scripts())
+@pytest.mark.parametrize("source", list(documented_scripts()))
 def test_documented_script(source, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(source, encoding="utf-8")

@@ -1,15 +1,13 @@
 """A kernel takes no more instructions with a pipeline than with mbarriers by hand."""
 
 import re
-import subprocess
 from collections import Counter
 
 import pytest
 
 import cudalang as cl
 from cudalang import pipeline
-from cudalang.backend.toolchain import find_toolchain
-from support import compile_for, zeros
+from support import compile_for, machine_code, zeros
 
 STEP = 64
 STAGE_BYTES = 2 * 128 * STEP * 2
@@ -103,13 +101,9 @@ def ptx_opcodes(result):
     return Counter(re.findall(r"^\s+(?:@\S+\s+)?([a-z][\w.:]+)\s.*;", result.ptx, re.MULTILINE))
 
 
-def machine_opcodes(result, path):
-    nvdisasm = find_toolchain().ptxas.with_name("nvdisasm")
-    if not nvdisasm.exists():
-        pytest.skip("needs nvdisasm")
-    path.write_bytes(result.cubin)
-    listing = subprocess.check_output([nvdisasm, "-c", path], text=True)
-    return Counter(op for op in re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z]\w+)", listing) if op != "NOP")
+def machine_opcodes(result, tmp_path):
+    opcodes = (re.match(r"(?:@\S+\s+)?(\w+)", line)[1] for line in machine_code(result, tmp_path))
+    return Counter(opcode for opcode in opcodes if opcode != "NOP")
 
 
 @pytest.mark.parametrize(("stages", "cluster"), [(3, 1), (4, 2)])
@@ -122,7 +116,7 @@ def test_no_more_instructions_than_by_hand(stages, cluster, tmp_path):
     assert results[0].resources.registers <= results[1].resources.registers
 
     # ptxas may keep the phase in a uniform register in one and not in the other.
-    ours, theirs = (machine_opcodes(result, tmp_path / "kernel.cubin") for result in results)
+    ours, theirs = (machine_opcodes(result, tmp_path) for result in results)
     assert ours.total() <= theirs.total()
     for opcode in ("SYNCS", "UTMALDG", "HGMMA", "BRA", "BAR"):
         assert ours[opcode] == theirs[opcode] > 0

@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import re
-import subprocess
 
 import numpy as np
 import pytest
 
 import cudalang as cl
-from cudalang.backend.toolchain import find_toolchain
-from support import array, compile_for, run, zeros
+from support import array, compile_for, machine_code, run, zeros
 
 pytestmark = pytest.mark.filterwarnings("error:ptxas")
 SWIZZLE = cl.SwizzleMode.SWIZZLE_128B
@@ -175,19 +173,10 @@ def attention_operands():
     return q, k, v, zeros((128, 128), cl.float32)
 
 
-def instructions(result, tmp_path):
-    (tmp_path / "kernel.cubin").write_bytes(result.cubin)
-    command = [find_toolchain().ptxas.with_name("nvdisasm"), "-c", tmp_path / "kernel.cubin"]
-    if not command[0].exists():
-        pytest.skip("needs nvdisasm")
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return re.findall(r"\*/\s+(.*?)\s*;", text)
-
-
 def assert_asynchronous(result, tmp_path, group_sizes):
     """Each group is one run of HGMMAs, between which only descriptors are prepared, without carries."""
     assert result.resources.spill_store_bytes == result.resources.local_bytes == 0
-    code = instructions(result, tmp_path)
+    code = machine_code(result, tmp_path)
     multiplies = [at for at, line in enumerate(code) if "HGMMA" in line]
     assert len(multiplies) == sum(group_sizes)
     closing = [count for count, at in enumerate(multiplies, 1) if "gsb0" in code[at]]

@@ -113,6 +113,15 @@ def test_lambdas_on_one_line():
     assert result_of(kernel, 2) == 15
 
 
+def test_lambdas_on_one_line_that_return_constants():
+    one, seven, twice = (lambda x: 1), (lambda x: 7), (lambda x: 2 * x)
+
+    def kernel(out, x):
+        out[0] = 100 * one(x) + 10 * seven(x) + twice(x)
+
+    assert result_of(kernel, 2) == 174
+
+
 def test_a_reloaded_helper_is_picked_up(load):
     module = load(MODULE.encode())
 

@@ -104,13 +104,22 @@ def _choose(code: CodeType, candidates: list[FunctionNode]) -> FunctionNode:
 
     if len(candidates) == 1:
         return candidates[0]
-    matching = [node for node in candidates if spans and covers(node)]
+    matching = [node for node in candidates if (covers(node) if spans else _compiles_to(node, code))]
     if not matching:
         raise UnsupportedSyntaxError(
             f"cannot tell the lambdas on line {code.co_firstlineno} of {code.co_filename} apart",
             "Put each on a line of its own.",
         )
     return max(matching, key=lambda node: node.col_offset)
+
+
+def _compiles_to(node: FunctionNode, code: CodeType) -> bool:
+    """For code without columns, which is what Python 3.12 makes of a lambda that returns a constant."""
+    assert isinstance(node, ast.Lambda)
+    outer = compile(ast.Expression(node), "", "eval", dont_inherit=True)
+    ours = [constant for constant in outer.co_consts if isinstance(constant, CodeType)][-1]
+    parts = ("co_code", "co_consts", "co_names", "co_varnames", "co_argcount", "co_kwonlyargcount")
+    return all(repr(getattr(ours, part)) == repr(getattr(code, part)) for part in parts)
 
 
 def _still_matches(code: CodeType, tree: ast.Module) -> bool:

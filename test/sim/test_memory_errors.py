@@ -185,3 +185,16 @@ def test_the_gaps_of_a_view_are_out_of_bounds(view):
     with refused(Fault, "between the elements of 'out'", "= 1"):
         run(fill, whole[view], threads=(6, 3), stream=cl.Simulator())
     assert whole.sum() == 20
+
+
+def test_a_load_that_the_compiler_widened_stays_in_bounds():
+    def combine(out, x):
+        out[0] = x[0] + x[1] * x[2]
+
+    storage, out = zeros(8, cl.int32), zeros(1, cl.int32)
+    x = storage[-storage.ctypes.data % 16 // 4 :][:3]
+    x[:] = 2, 3, 5
+    run(combine, out, x, stream=cl.Simulator())
+    assert out[0] == 17
+    with refused(Fault, "out-of-bounds read", "x[2]"):
+        run(combine, out, x[:2], stream=cl.Simulator())

@@ -117,13 +117,16 @@ class Instruction:
     ) -> None:
         self.mnemonic = mnemonic
         self.parts = tuple(mnemonic.split("."))
-        self.operands = operands
         self.location = location
         self.guard = guard
-        self.keys = tuple(keys_in(*operands, *([guard] if guard else [])))
+        self.set_operands(operands)
         self.target = -1  # of a branch
         self.last_uses: tuple[Key, ...] = ()  # registers whose values nothing needs afterwards
         self.watched: tuple[Key, ...] = ()  # at the end of a loop: the state that can carry over
+
+    def set_operands(self, operands: tuple[Any, ...]) -> None:
+        self.operands = operands
+        self.keys = tuple(keys_in(*operands, *([self.guard] if self.guard else [])))
 
     def result_keys(self) -> tuple[Key, ...]:
         """The registers that it may write: by PTX's convention, those of the first operand."""

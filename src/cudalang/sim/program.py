@@ -6,6 +6,7 @@ import functools
 import importlib
 
 from cudalang.sim.control_flow import arrange
+from cudalang.sim.instructions.loads import discard_unused_elements
 from cudalang.sim.instructions.registry import decode_on_first_use
 from cudalang.sim.linker import Linker
 from cudalang.sim.parser import parse
@@ -24,6 +25,7 @@ _STRONG = {"relaxed", "acquire", "release", "volatile"}
 class Program:
     def __init__(self, ptx: str, symbol: str, name: str) -> None:
         linker = Linker(parse(ptx, name), symbol)
+        discard_unused_elements(linker.code)
         self.code = arrange(linker.code, linker.labels)
         self.register_widths = linker.widths
         self.local_bytes = linker.local_bytes + -linker.local_bytes % 32

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from cudalang.sim import taint
@@ -10,7 +12,10 @@ from cudalang.sim.instructions.addresses import space_of
 from cudalang.sim.instructions.registry import Handler, handles
 from cudalang.sim.operands import (
     DTYPE_OF_WIDTH,
+    SINK,
+    Address,
     Array,
+    Group,
     Immediate,
     Instruction,
     Operand,
@@ -79,9 +84,43 @@ def mark_undefined(
             taint.mark(threads, result.key, is_undefined * origin)
 
 
+def discard_unused_elements(code: list[Instruction]) -> None:
+    """libNVVM widens neighbouring loads into one vector, whose other elements the kernel never asked for."""
+    mentions = Counter(key for instruction in code for key in instruction.keys)
+    for instruction in code:
+        if instruction.parts[0] != "ld" or instruction.choose(_STRONG):
+            continue
+        results, *rest = instruction.operands
+        kept = tuple(
+            SINK if isinstance(result, Register) and mentions[result.key] == 1 else result
+            for result in items_of(results)
+        )
+        if 0 < kept.count(SINK) < len(kept):
+            instruction.set_operands((Group(kept), *rest))
+
+
 @handles("ld", "ldu")
 def _load(instruction: Instruction) -> Handler:
     results, address = items_of(instruction.operands[0]), instruction.operands[1]
+    whole = _load_into(instruction, results, address)
+    if SINK not in results:
+        return whole
+    element_bytes, read_address = element_type(instruction)[1] // 8, address_reader(address)
+    elements = [
+        _load_into(instruction, (result,), Address(address.base, address.offset + index * element_bytes))
+        for index, result in enumerate(results)
+        if result is not SINK
+    ]
+
+    def run(threads: Threads) -> None:
+        is_misaligned = (read_address(threads.registers) % (element_bytes * len(results))).any()
+        for load in [whole] if is_misaligned else elements:
+            load(threads)
+
+    return run
+
+
+def _load_into(instruction: Instruction, results: tuple[Operand, ...], address: Address) -> Handler:
     (ptx_type, width), space, semantics = (
         element_type(instruction),
         _space(instruction, address),

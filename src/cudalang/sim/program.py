@@ -6,7 +6,7 @@ import functools
 import importlib
 
 from cudalang.sim.control_flow import arrange
-from cudalang.sim.instructions.loads import discard_unused_elements
+from cudalang.sim.instructions.loads import STRONG, discard_unused_elements
 from cudalang.sim.instructions.registry import decode_on_first_use
 from cudalang.sim.linker import Linker
 from cudalang.sim.parser import parse
@@ -18,8 +18,6 @@ _FAMILIES = (
 )
 for _family in _FAMILIES:
     importlib.import_module(f"cudalang.sim.{_family}")
-
-_STRONG = {"relaxed", "acquire", "release", "volatile"}
 
 
 class Program:
@@ -37,7 +35,7 @@ class Program:
         strong = [
             parts
             for parts in forms
-            if parts[0] in ("atom", "red") or (parts[0] in ("ld", "st") and _STRONG.intersection(parts))
+            if parts[0] in ("atom", "red") or (parts[0] in ("ld", "st") and set(parts).intersection(STRONG))
         ]
         fences = [parts for parts in forms if parts[0] in ("fence", "membar")]
         self.blocks_can_communicate = any(

@@ -12,7 +12,7 @@ from cudalang.sim.buffers import Place
 from cudalang.sim.history import run_ends, run_starts
 from cudalang.sim.operands import Array
 
-_UFUNCS: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -27,7 +27,7 @@ _ONE_AT_A_TIME: dict[str, Callable[[Any, Any, Any], Any]] = {
     "inc": lambda old, limit, _: 0 if old >= limit else old + 1,
     "dec": lambda old, limit, _: limit if old == 0 or old > limit else old - 1,
 }
-OPERATIONS = (*_UFUNCS, *_ONE_AT_A_TIME)
+OPERATIONS = (*UFUNCS, *_ONE_AT_A_TIME)
 
 
 class Update:
@@ -77,7 +77,7 @@ class Update:
     def _accumulate(
         self, operation: str, ptx_type: str, flushes: bool, initial: Array, values: Array
     ) -> Array:
-        ufunc, firsts = _UFUNCS[operation], np.flatnonzero(self.starts)
+        ufunc, firsts = UFUNCS[operation], np.flatnonzero(self.starts)
         lengths = np.diff(firsts, append=len(values))
         is_float = "f" in ptx_type
         number = np.dtype(f"{'f' if is_float else 'i' if ptx_type[0] == 's' else 'u'}{values.itemsize}")

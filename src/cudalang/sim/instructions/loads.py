@@ -28,7 +28,7 @@ from cudalang.sim.releases import Semantics, synchronize
 from cudalang.sim.threads import Threads, address_reader, assign, reader
 from cudalang.sim.waits import SPINNING, Explanation, Wait
 
-_STRONG = ("relaxed", "acquire", "release", "volatile")
+STRONG = ("relaxed", "acquire", "release", "volatile")
 
 
 def element_type(instruction: Instruction) -> tuple[str, int]:
@@ -47,7 +47,7 @@ def _space(instruction: Instruction, address: Operand) -> str:
 
 
 def _flags(instruction: Instruction, semantics: Semantics) -> int:
-    return SCOPE_FLAGS[semantics.scope] if instruction.choose(_STRONG) else 0
+    return SCOPE_FLAGS[semantics.scope] if instruction.choose(STRONG) else 0
 
 
 def note_poll(threads: Threads, place: Place) -> None:
@@ -88,7 +88,7 @@ def discard_unused_elements(code: list[Instruction]) -> None:
     """libNVVM widens neighbouring loads into one vector, whose other elements the kernel never asked for."""
     mentions = Counter(key for instruction in code for key in instruction.keys)
     for instruction in code:
-        if instruction.parts[0] != "ld" or instruction.choose(_STRONG):
+        if instruction.parts[0] != "ld" or instruction.choose(STRONG):
             continue
         results, *rest = instruction.operands
         kept = tuple(

@@ -16,6 +16,7 @@ from cudalang.sim.machine import Machine
 from cudalang.sim.operands import Array, Instruction, Operand, Register, items_of
 from cudalang.sim.ordering import whole_warps
 from cudalang.sim.threads import Threads, assign, reader
+from cudalang.sim.updates import UFUNCS
 from cudalang.sim.waits import WARP_DIVERGED, Explanation, Wait, number_ranges
 
 _FULL = 0xFFFFFFFF
@@ -220,19 +221,9 @@ def _match(instruction: Instruction) -> Handler:
     return _collective(instruction, compute, [_source(instruction.operands[1], instruction.parts[-1])])
 
 
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-
-
 @handles("redux.sync")
 def _reduce(instruction: Instruction) -> Handler:
-    ufunc, ptx_type = _REDUCTIONS[instruction.choose(_REDUCTIONS)], instruction.parts[-1]
+    ufunc, ptx_type = UFUNCS[instruction.choose(UFUNCS)], instruction.parts[-1]
 
     def compute(teams: Teams, values: Array) -> Sequence[Array]:
         return [

@@ -25,7 +25,7 @@ from cudalang.abi.expressions import OPERATORS, evaluate
 from cudalang.runtime import native
 from cudalang.runtime.call import prepare
 from cudalang.runtime.launch import checked_launch
-from cudalang.runtime.native import negated_views
+from cudalang.runtime.native import forms, torch_accessors
 from support import as_kernel
 
 X = Array((8,))
@@ -438,6 +438,35 @@ def test_nothing_leaks(both, ignore):
     assert later_blocks - blocks < 100 and later_references == references and both.fallbacks == fallbacks
 
 
-def test_torchs_negated_views_are_told_apart_without_python():
-    """If a new torch fails this, launches stay right, and each tensor costs a call of `is_neg`."""
-    assert negated_views.direct_test(pytest.importorskip("torch"))
+@pytest.fixture
+def torch(monkeypatch):
+    """Its CPU tensors claim to be on GPU 0."""
+    torch = pytest.importorskip("torch")
+    accessors = torch_accessors.find(torch, "cpu")
+    assert accessors, "launches stay right with this torch, but read its tensors through DLPack, more slowly"
+    monkeypatch.setattr(torch_accessors, "find", lambda _: accessors)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr(forms, "_describe_array", None)
+    return torch
+
+
+def test_torchs_tensors_of_any_type_and_layout(both, ignore, torch):
+    rng, made_by = random.Random(0), []
+    kinds = [torch.bool, torch.int8, torch.float16, torch.bfloat16, torch.float64, torch.complex64]
+    for _ in range(300):
+        rank = rng.choice([0, 1, 7])
+        shape, strides = rng.choices([1, 2, 2, 2, 0], k=rank), rng.choices([1, 16], k=1) * rank
+        tensor = torch.zeros(200, dtype=rng.choice(kinds)).as_strided(shape, strides, rng.choice([0, 1, 16]))
+        made_by.append(both(ignore, tensor))
+    assert min(map(made_by.count, ("C", "Python", "refused"))) > 20
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_tensor_is_read_as_it_is_now(both, ignore, torch):
+    tensor = torch.zeros(8)
+    assert both.learns(ignore, tensor)
+    assert both(ignore, tensor.resize_(4096)) == both(ignore, tensor.set_(torch.zeros(12))) == "C"
+    for unusable in (tensor._neg_view(), tensor.to_sparse(), torch.nested.nested_tensor([tensor[0]])):
+        assert both(ignore, unusable) == "refused"
+    assert both(ignore, torch.zeros(8, device="meta")) == "refused"

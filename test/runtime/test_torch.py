@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import cudalang as cl
+from cudalang.runtime.native import torch_accessors
 from support import ON_GPU
 
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -29,6 +30,17 @@ def test_tensors_of_each_type_and_their_views(dtype):
         out = torch.zeros(len(view), device=DEVICE)
         launch(view, out)
         assert torch.equal(out, view.float())
+
+
+@pytest.mark.gpu
+def test_a_torch_whose_accessors_do_not_work(monkeypatch):
+    monkeypatch.setattr(torch_accessors, "find", lambda _: None)
+    kernel, out = cl.kernel(add_into.__wrapped__), torch.zeros(2, device="cuda")
+    x = torch.arange(4.0, device="cuda")[1::2]
+    cl.launch(None, 1, 2, kernel, (x, out))
+    with pytest.raises(cl.LaunchError, match="negated view"):
+        cl.launch(None, 1, 2, kernel, (x._neg_view(), out))
+    assert out.tolist() == [1, 3]
 
 
 def test_parameters_that_need_gradients():

@@ -43,25 +43,34 @@ static inline bool add_tensor(Reading *reading, const DLTensor *tensor, uint64_t
     return add_to_key(reading, axes << 32 | kind);
 }
 
-/* What the detail of a step with the exchange API starts with. */
-typedef struct {
-    const DLExchangeApi *api;
-    bool (*is_negated)(const void *after_header); /* from negated_views.py, or NULL */
-} Producer;
-
-static bool is_negated(PyObject *detail, PyObject *tensor) {
-    const Producer *producer = BYTES_AS(Producer, ITEM(detail, 0));
-    if (producer->is_negated) return producer->is_negated(tensor + 1);
-    PyObject *answer = PyObject_CallOneArg(ITEM(detail, 1), tensor);
-    Py_XDECREF(answer);
-    return answer != Py_False;
+/* The key gets torch's number for the element type, which tells the types apart as well as DLPack's does. */
+static bool read_accessed_tensor(Reading *reading, const TorchAccessors *torch, PyObject *array) {
+    void *handle = array + 1;
+    DLTensor tensor = {.device_type = DL_CUDA, .lanes = 1};
+    int32_t device_type, layout, dtype;
+    int64_t ndim;
+    if (torch->device_type(handle, &device_type) || device_type != torch->gpu_device_type) return false;
+    if (torch->layout(handle, &layout) || layout != torch->strided_layout || torch->is_negated(handle)) return false;
+    if (torch->device(handle, &tensor.device) || torch->dtype(handle, &dtype) || torch->ndim(handle, &ndim) ||
+        torch->shape(handle, &tensor.shape) || torch->strides(handle, &tensor.strides) ||
+        torch->address(handle, &tensor.data))
+        return false;
+    tensor.ndim = ndim;
+    tensor.type_code = dtype;
+    tensor.bits = 8 * torch->itemsize(dtype);
+    return add_tensor(reading, &tensor, 0);
 }
 
-/* torch's tensors. A lazily negated one exports without complaint, so we have to ask. */
-static bool read_tensor(Reading *reading, PyObject *detail, PyObject *array) {
+/* The detail of a step with the exchange API starts with its address. */
+static const DLExchangeApi *exchange_api(PyObject *detail) { return *BYTES_AS(DLExchangeApi *, ITEM(detail, 0)); }
+
+/* torch's tensors, where its accessors fail. A lazily negated one exports without complaint, so we have to ask. */
+static bool read_borrowed_tensor(Reading *reading, PyObject *detail, PyObject *array) {
     DLTensor tensor;
-    return BYTES_AS(Producer, ITEM(detail, 0))->api->borrow_tensor(array, &tensor) == 0 &&
-           !is_negated(detail, array) && add_tensor(reading, &tensor, 0);
+    PyObject *is_negated = PyObject_CallOneArg(ITEM(detail, 1), array);
+    Py_XDECREF(is_negated);
+    return is_negated == Py_False && exchange_api(detail)->borrow_tensor(array, &tensor) == 0 &&
+           add_tensor(reading, &tensor, 0);
 }
 
 /* `__dlpack__`, which also makes our stream wait for the producer's. */
@@ -81,7 +90,7 @@ static bool read_exported(Reading *reading, PyObject *array) {
 
 /* Any other producer with the exchange API, which orders nothing: it serves only on the producer's own stream. */
 static bool read_exchanged(Reading *reading, PyObject *detail, PyObject *array) {
-    const DLExchangeApi *api = BYTES_AS(Producer, ITEM(detail, 0))->api;
+    const DLExchangeApi *api = exchange_api(detail);
     DLVersionedTensor *export;
     void *stream;
     if (reading->export_count == MAX_HELD || api->export_tensor(array, &export)) return false;
@@ -116,7 +125,8 @@ static bool read_described(Reading *reading, PyObject *describe, PyObject *array
 
 bool read_array(Reading *reading, int kind, PyObject *detail, PyObject *array) {
     switch (kind) {
-    case STEP_tensor: return read_tensor(reading, detail, array);
+    case STEP_accessed_tensor: return read_accessed_tensor(reading, BYTES_AS(TorchAccessors, detail), array);
+    case STEP_borrowed_tensor: return read_borrowed_tensor(reading, detail, array);
     case STEP_exchanged_array: return read_exchanged(reading, detail, array);
     case STEP_exported_array: return read_exported(reading, array);
     default: return read_described(reading, detail, array);

@@ -22,7 +22,7 @@ from cudalang.compilation import specialization
 from cudalang.compilation.specialization import Constant, Key
 from cudalang.errors import InvalidValueError
 from cudalang.frontend.structure import fields_of, is_frozen_dataclass
-from cudalang.runtime.native import _launcher, negated_views
+from cudalang.runtime.native import _launcher, torch_accessors
 from cudalang.runtime.tensor_map_encoding import encode_tensor_map
 
 _KINDS = _launcher.STEPS.split()
@@ -94,19 +94,24 @@ class Walk:
         return _step("equal_object", value, self._constants.first_equal_to)
 
     def _array(self, array: Any) -> Step:
-        exchange_api = dlpack.exchange_api_of(type(array))
         if self._through_python or not hasattr(array, "__dlpack__"):
             return _step("described_array", array, _describe_array)
-        if is_torch_tensor(array):
-            torch = sys.modules["torch"]
-            # A subclass may override what the C interface bypasses.
-            if exchange_api and type(array) in (torch.Tensor, torch.nn.Parameter):
-                producer = struct.pack("2P", exchange_api, negated_views.direct_test(torch))
-                return _step("tensor", array, (producer, torch.Tensor.is_neg))
-            return _step("described_array", array, _describe_array)
-        if exchange_api:
-            return _step("exchanged_array", array, (struct.pack("2P", exchange_api, 0),))
-        return _step("exported_array", array)
+        api = dlpack.exchange_api_of(type(array))
+        if not is_torch_tensor(array):
+            return (
+                _step("exchanged_array", array, (_pointer(api),)) if api else _step("exported_array", array)
+            )
+        torch = sys.modules["torch"]
+        if type(array) in (torch.Tensor, torch.nn.Parameter):  # a subclass may override what C bypasses
+            if accessors := torch_accessors.find(torch):
+                return _step("accessed_tensor", array, accessors)
+            if api:
+                return _step("borrowed_tensor", array, (_pointer(api), torch.Tensor.is_neg))
+        return _step("described_array", array, _describe_array)
+
+
+def _pointer(address: int) -> bytes:
+    return struct.pack("P", address)
 
 
 def _aggregate(value: object, children: Sequence[Step]) -> Step:

@@ -1,6 +1,8 @@
-/* The parts of DLPack 1.x and of the CUDA driver's ABI that the launcher uses, so that it builds without either. */
+/* The parts of DLPack 1.x, libtorch and the CUDA driver that the launcher uses, so that it builds without them. */
 #pragma once
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 enum { DL_CUDA = 2, DL_CUDA_MANAGED = 13 };
@@ -31,6 +33,18 @@ typedef struct {
     int (*borrow_tensor)(void *object, DLTensor *out);
     int (*current_stream)(int32_t device_type, int32_t device, void **out);
 } DLExchangeApi;
+
+/* Filled in by torch_accessors.py. Those with an `out` return 0 if they succeed. */
+typedef struct {
+    int (*device_type)(void *handle, int32_t *out), (*device)(void *handle, int32_t *out);
+    int (*layout)(void *handle, int32_t *out), (*dtype)(void *handle, int32_t *out);
+    int (*ndim)(void *handle, int64_t *out);
+    int (*shape)(void *handle, int64_t **out), (*strides)(void *handle, int64_t **out);
+    int (*address)(void *handle, char **out);
+    size_t (*itemsize)(int32_t dtype);
+    bool (*is_negated)(void *handle);
+    int32_t gpu_device_type, strided_layout;
+} TorchAccessors;
 
 enum { TENSOR_MAP_BYTES = 128, TENSOR_MAP_MAX_RANK = 5 };
 #define CU_PARAMETERS_END ((void *)0)

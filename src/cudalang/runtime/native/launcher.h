@@ -12,8 +12,9 @@
 
 /* Python looks these up by name, so the two sides cannot disagree on their numbers. */
 #define STEPS(X)                                                                                             \
-    X(tuple) X(fields) X(tensor) X(exchanged_array) X(exported_array) X(described_array) X(tensor_map) X(integer) \
-    X(real) X(truth) X(constant_integer) X(constant_real) X(same_object) X(equal_object)
+    X(tuple) X(fields) X(accessed_tensor) X(borrowed_tensor) X(exchanged_array) X(exported_array)            \
+    X(described_array) X(tensor_map) X(integer) X(real) X(truth) X(constant_integer) X(constant_real)        \
+    X(same_object) X(equal_object)
 #define INSTRUCTIONS(X)                                                                                       \
     X(add) X(sub) X(mul) X(div) X(rem) X(and) X(or) X(xor) X(shl) X(shr) X(min) X(max) X(eq) X(ne) X(lt) X(le) X(gt) \
     X(ge) X(select) X(wrap) X(to_double) X(to_float) X(to_half)

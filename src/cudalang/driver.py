@@ -15,11 +15,11 @@ HOW_TO_INSTALL = (
     "Install NVIDIA's driver, version 580 or later: from NVIDIA's repository, apt install nvidia-open."
 )
 _STICKY_ERRORS = ("ILLEGAL", "ASSERT", "LAUNCH_FAILED", "MISALIGNED", "INVALID_ADDRESS_SPACE", "INVALID_PC")
-_HINTS = {
-    _STICKY_ERRORS: "A kernel has crashed. To find the line, use checked=True or cl.Simulator().",
-    (
-        "NOT_INITIALIZED",
-    ): 'CUDA does not survive a fork. Start workers with multiprocessing\'s "spawn" method.',
+_HINTS = {  # by a part of the error's name
+    **dict.fromkeys(
+        _STICKY_ERRORS, "A kernel has crashed. To find the line, use checked=True or cl.Simulator()."
+    ),
+    "NOT_INITIALIZED": 'CUDA does not survive a fork. Start workers with multiprocessing\'s "spawn" method.',
 }
 
 
@@ -54,7 +54,7 @@ def check(result: tuple[Any, ...], action: str = "a call of the CUDA driver") ->
     status = result[0]
     if status:
         explanation = api().cuGetErrorString(status)[1].decode()
-        hint = next((hint for words, hint in _HINTS.items() if any(map(status.name.count, words))), None)
+        hint = next((hint for word, hint in _HINTS.items() if word in status.name), None)
         raise LaunchError(f"{action} failed with {status.name}: {explanation}", hint)
     return result[1] if len(result) == 2 else result[1:]
 

@@ -10,20 +10,21 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypedDict, TypeVar, Unpack, overload
 
 from cudalang.abi.plan import LaunchPlan
-from cudalang.backend.ptxas import Resources
 from cudalang.compilation.definition import KernelDefinition
-from cudalang.compilation.named_signatures import Signatures
 from cudalang.compilation.options import KernelOptions, Shape, Targets
-from cudalang.compilation.result import Timings
 from cudalang.compilation.signature import KernelSignature
 from cudalang.compilation.specialization import Key, build_parameter, split_arguments
 from cudalang.errors import LaunchError
 from cudalang.frontend.dependencies import Read, first_change
 from cudalang.runtime import log
 from cudalang.target import TargetInfo
+
+if TYPE_CHECKING:
+    from cudalang.backend.ptxas import Resources
+    from cudalang.compilation.named_signatures import Signatures
 
 _Bound = TypeVar("_Bound")
 
@@ -69,6 +70,7 @@ class Kernel:
 
     def _compile(self, request: log.Request) -> Specialization:
         from cudalang.compilation.cached import compile_cached  # a loaded bundle needs no compiler
+        from cudalang.compilation.result import Timings
 
         (keys, gpu, simulated), definition, timings = request, self.__cudalang_kernel__, Timings()
         options = definition.options.updated({"debug_info": "line"} if simulated else {})

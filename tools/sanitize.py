@@ -1,4 +1,4 @@
-"""Runs the examples and the kernel library's Hopper paths under compute-sanitizer, on such a GPU."""
+"""Runs the examples and the kernel library under compute-sanitizer. It needs a Hopper GPU."""
 
 import itertools
 import os
@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import cudalang as cl
+from cudalang.kernels import gemm_mma
 
 ROOT = Path(__file__).parents[1]
 TOOLS = ("memcheck", "racecheck")
@@ -32,6 +33,12 @@ def matmul() -> None:
     cl.kernels.matmul(eight_bits, eight_bits.T)
 
 
+def matmul_before_hopper() -> None:
+    for (m, n, k), k_major in itertools.product(((128, 128, 64), (296, 520, 200)), (False, True)):
+        a, b = (random(m, k), random(n, k).T) if k_major else (random(k, m).T, random(k, n))
+        gemm_mma.launch(None, a, b, random(m, n), k_major, k_major, None, ())
+
+
 def attention() -> None:
     for dim, causal in itertools.product((64, 128), (False, True)):
         keys = random(1, 2, 333, dim)
@@ -44,7 +51,7 @@ def rows() -> None:
         cl.kernels.rms_norm(x, random(width, dtype=dtype), 1e-5)
 
 
-LIBRARY = {function.__name__: function for function in (matmul, attention, rows)}
+LIBRARY = {function.__name__: function for function in (matmul, matmul_before_hopper, attention, rows)}
 
 
 def is_clean(tool: str, arguments: list[str]) -> bool:

@@ -53,6 +53,8 @@ def _arguments(source, constant):
 
 def fault(source, setting):
     """What cudalang does wrong, or None. If the oracle cannot run the program, that is raised."""
+    if setting.arch != "sm_100a":
+        source = source.replace("float4_e2m1fn", "float8_e4m3fn")  # only Blackwell converts it
     arguments, expected = _arguments(source, setting.constant)
     oracle.run(source, arguments, THREADS)
     arguments, actual = _arguments(source, setting.constant)

@@ -125,6 +125,11 @@ class Expressions:
             else self.below(length, depth)
         )
 
+    def _zero_or_one(self, depth):
+        """Compilers have special rules for these, which may see through a change of type."""
+        truth = self.of(bool_, depth)
+        return self.pick((truth, f"cl.int32({truth}) ^ 9 ^ 8"))
+
     def _divisor(self, dtype, depth):
         value, literal = self.of(dtype, depth), interesting(self.random, dtype) or 3
         return self.pick(
@@ -151,10 +156,12 @@ class Expressions:
         return self.pick(forms)()
 
     def run_in(self, array, count):
-        """A pointer with room for `count` elements, often visibly aligned."""
+        """A pointer with room for `count` elements, often visibly aligned or just beside that."""
         name, _, length, _ = array
         step = self.pick((1, 2, count))
-        return f"{name}.pointer({self.below((length - count) // step + 1, 0)} * {step})"
+        skipped = self.random.randint(0, min(step - 1, length - count))
+        runs = (length - count - skipped) // step + 1
+        return f"{name}.pointer({self.below(runs, 0)} * {step} + {skipped})"
 
     def _general(self, dtype, depth):
         def of(wanted=dtype):
@@ -215,6 +222,7 @@ class Expressions:
             lambda: f"cl.cdiv({of()}, {self._divisor(dtype, depth)})",
             lambda: f"(({of()}) ** {dtype}({self.below(5, depth)}))",
             lambda: f"cl.bitcast(no_nan({self.of(self.pick(same_size), depth)}), {dtype})",
+            lambda: f"cl.bitcast({self.pick(same_size)}({self._zero_or_one(depth)}), {dtype})",
             lambda: f"sum(({of()}, {of()}, {self.operand(dtype, depth)}))",
         ]
         if dtype.bits >= 32:
@@ -238,7 +246,8 @@ class Expressions:
             lambda: self._call("cl.fma", dtype, depth, 3),
             lambda: f"cl.copysign({of()}, no_nan({of()}))",
             lambda: f"cl.bitcast({self.of(self.pick(same_size), depth)}, {dtype})",
-            lambda: f"{dtype}({self.pick(STORAGE)}({self.of(self.any_type(), depth)}))",
+            lambda: f"cl.bitcast({self.pick(same_size)}({self._zero_or_one(depth)}), {dtype})",
+            *[lambda: f"{dtype}({self.pick(STORAGE)}({self.of(self.any_type(), depth)}))"] * 2,
             lambda: f"sum(({of()}, {of()}))",
         ]
         if dtype in (float32, float64):

@@ -62,6 +62,18 @@ class Type:
         return size if value > 0 else -size
 
 
+class Scale(Type):
+    """A power of two, with no sign and no zero."""
+
+    def _rounded(self, value):
+        return super()._rounded(max(abs(value), self.low))
+
+
+class WithoutNaN(Type):
+    def _rounded(self, value):
+        return super()._rounded(value) if value == value else self.high
+
+
 def _float(name, bits, precision, least_exponent, high=None):
     largest = high or (2 - 2.0 ** (1 - precision)) * 2.0 ** (1 - least_exponent)
     return Type(name, FLOAT, bits, -largest, largest, precision, least_exponent, saturates=bool(high))
@@ -80,6 +92,8 @@ STORAGE = [
     _float("float8_e4m3fn", 8, 4, -6, 448.0),
     _float("float8_e5m2", 8, 3, -14, 57344.0),
     _float("tfloat32", 32, 11, -126),
+    Scale("float8_e8m0fnu", FLOAT, 8, 2.0**-127, 2.0**127, 1, -127, saturates=True),
+    WithoutNaN("float4_e2m1fn", FLOAT, 4, -6.0, 6.0, 2, 0, saturates=True),
 ]
 INTEGERS = SIGNED + UNSIGNED
 TYPES = [bool_, *INTEGERS, *FLOATS]

@@ -96,14 +96,20 @@ def _resize(b: FunctionBuilder, x: Any, dtype: DType, signed: bool = False) -> A
     return b.create(("llvm.sext" if signed else "llvm.zext") if widens else "llvm.trunc", type, (x,))
 
 
+def _extended(b: FunctionBuilder, op: Operation, x: Any, dtype: DType, signed: bool) -> Any:
+    """The last operand as `dtype`. Hiding the extension of an ordinary index would make addressing slower."""
+    source, is_index = op.operands[-1], op.opcode == "offset" or "is_index" in op.attributes
+    extends_sign = source.low < 0 and source.dtype.bitwidth < dtype.bitwidth == 64
+    if extends_sign and (not is_index or "is_far" in op.attributes) and source.constant is None:
+        return unseen.sign_extend(b, _resize(b, x, dtypes.int32, signed=True))
+    return _resize(b, x, dtype, signed)
+
+
 @_lowers("convert")
 def _convert(b: FunctionBuilder, op: Operation, x: Any) -> Sequence[Any]:
     source, dtype = op.operands[0], op.result.dtype
-    extends_sign = dtype.is_integer and source.low < 0 and source.dtype.bitwidth < dtype.bitwidth == 64
-    if extends_sign and not op.attributes.get("is_index"):  # hiding those would make addressing slower
-        return [unseen.sign_extend(b, _resize(b, x, dtypes.int32, signed=True))]
     if not dtype.is_float:
-        return [_resize(b, x, dtype, signed=source.low < 0)]
+        return [_extended(b, op, x, dtype, signed=source.low < 0)]
     if source.dtype.is_float:
         name = "llvm.fpext" if dtype is dtypes.float64 else "llvm.fptrunc"
     else:
@@ -161,7 +167,7 @@ def _element_pointer(b: FunctionBuilder, pointer: Any, index: Any, element_bytes
 def _offset(b: FunctionBuilder, op: Operation, pointer: Any, index: Any) -> Sequence[Any]:
     dtype, size = op.result.dtype, op.attributes["element_bytes"]
     wide = dtypes.SIGNED_OF_WIDTH[dtype.bitwidth]
-    index = _resize(b, index, wide, signed=op.operands[1].dtype.is_signed_integer)
+    index = _extended(b, op, index, wide, signed=op.operands[1].dtype.is_signed_integer)
     if is_llvm_pointer(dtype):
         return [_element_pointer(b, pointer, index, size)]
     return [b.arithmetic("llvm.add", pointer, b.arithmetic("llvm.mul", index, b.constant(size, wide)))]

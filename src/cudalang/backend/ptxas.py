@@ -7,12 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudalang.backend import source_paths
+from cudalang.backend import ptxas_workarounds, source_paths
 from cudalang.backend.toolchain import find_toolchain, keep_for_inspection, run_tool
 from cudalang.errors import CompilerExecutionError
 from cudalang.target import TargetInfo
-
-_NARROW_NEGATION = re.compile(r"\t(?:(neg|abs)\.s16 \t(%rs\d+)|sub\.s16 \t(%rs\d+), 0), (%rs\d+);")
 
 
 class Resources(NamedTuple):
@@ -43,23 +41,12 @@ class Assembly(NamedTuple):
         return [note for note in notes if "function '" not in note[1] or f"function '{symbol}'" in note[1]]
 
 
-def _with_wide_negations(ptx: str) -> str:
-    """ptxas 13.0 gives 32768 for the 16-bit negation or absolute value of -32768, but truncates rightly."""
-
-    def widened(match: re.Match[str]) -> str:
-        opcode, result, operand = match[1] or "neg", match[2] or match[3], match[4]
-        steps = f"cvt.s32.s16 %wide, {operand}; {opcode}.s32 %wide, %wide; cvt.u16.u32 {result}, %wide;"
-        return f"\t{{ .reg .s32 %wide; {steps} }}"
-
-    return _NARROW_NEGATION.sub(widened, ptx)
-
-
 def assemble(ptx: str, gpu: TargetInfo, options: Sequence[str] = ()) -> Assembly:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="cudalang-") as folder:
         source, output = os.path.join(folder, "kernel.ptx"), os.path.join(folder, "kernel.cubin")
-        plain, real_names = source_paths.with_stand_ins(_with_wide_negations(ptx))
+        plain, real_names = source_paths.with_stand_ins(ptxas_workarounds.apply(ptx))
         with open(source, "w", encoding="utf-8") as file:
             file.write(plain)
         command = [str(find_toolchain().ptxas), "-v", f"-arch={gpu}", *options, "-o", output, source]

@@ -72,13 +72,15 @@ def select(condition: Value, a: Value, b: Value | Number) -> Value:
     return result
 
 
-def convert(value: Value, dtype: DType, **attributes: object) -> Value:
+def convert(value: Value, dtype: DType, is_index: bool = False) -> Value:
     """Among integers, from bool, from an integer to float32 or float64, or between those two."""
     if value.dtype is dtype:
         return value
     if value.constant is not None:
         return constant(value.constant, dtype)
-    op = current().append("convert", (value,), (dtype,), **attributes)
+    op = current().append("convert", (value,), (dtype,))
+    if is_index:
+        op.attributes["is_index"] = True
     if dtype.is_integer:
         op.result.multiple = value.multiple
         if facts.restrict(op.result, value.low, value.high):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 from cudalang.ir.nodes import Function, Operation, Value
 
+_Node = TypeVar("_Node")
 FOR_BOUNDS = 3  # a `for` has its start, stop and step before the values that it carries
 
 
@@ -29,3 +32,12 @@ def incoming_values(function: Function) -> dict[Value, list[Value]]:
         elif (target := op.attributes.get("target")) is not None:
             connect(carried_arguments(target) if op.opcode == "continue" else target.results, op.operands)
     return incoming
+
+
+def reachable(starts: Iterable[_Node], successors: Mapping[_Node, Iterable[_Node]]) -> set[_Node]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        pending += (new := set(successors.get(pending.pop(), ())) - found)
+        found |= new
+    return found

@@ -13,6 +13,7 @@ from cudalang.ir.context import current
 from cudalang.ir.nodes import Function
 from cudalang.isa.gates import SM90
 from cudalang.passes.dead_code import remove_dead_code
+from cudalang.passes.far_indices import mark_far_indices
 from cudalang.passes.peer_mbarriers import reach_peer_mbarriers
 from cudalang.passes.shared_memory import place_shared_arrays
 from cudalang.passes.written_arrays import written_arguments
@@ -25,6 +26,7 @@ def plan_launch(
     function: Function, parameters: Sequence[Parameter], gpu: TargetInfo, restrict: bool
 ) -> LaunchPlan:
     remove_dead_code(function)
+    mark_far_indices(function)
     if current().supports(SM90):
         reach_peer_mbarriers(function)
     shared = place_shared_arrays(function, gpu)

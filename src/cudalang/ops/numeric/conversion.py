@@ -176,8 +176,7 @@ def _to_float(value: Value, dtype: DType, rounding: str, saturate: bool) -> Valu
         return _to_e8m0(_to_float32_without_rounding(value), rounding)
     if saturate:
         raise InvalidValueError(f"conversion to {dtype} cannot saturate")
-    if source.is_integer and value.low >= 0 and value.high <= 1:
-        # ptxas can leave out the conversion of a truth value to 16 bits, also one by way of a wider float.
+    if source.is_integer and value.low >= 0 and value.high <= 1:  # a selection is quicker
         return build.select(build.compare("ne", value, 0), build.constant(1, dtype), 0)
     if dtype in (float32, float64) and (rounding == "rn" or source in (float32, dtype)):
         return build.convert(value, dtype)

@@ -1,5 +1,7 @@
 """What the simulator says about faulty copies. Each kernel is correct unless it is given a fault."""
 
+import linecache
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -137,3 +139,12 @@ def test_an_unwritten_tile_must_not_be_stored(reduction):
 
     with pytest.raises(cl.MemoryAccessError, match=r"tile\[0\] in shared memory is uninitialised"):
         run(kernel, zeros(8), stream=HOPPER)
+
+
+@pytest.mark.parametrize(("width", "overrun"), [(29, 12), (30, 8), (28, None), (33, None)])
+def test_a_store_that_would_overrun_its_rows_on_a_gpu(width, overrun, recwarn):
+    run(double_rows, numbered((2, 32)), zeros((2, 64))[:, :width], 0, None, threads=32, stream=HOPPER)
+    assert len(recwarn) == bool(overrun)
+    for warning in recwarn:
+        assert f"overwrites the {overrun} bytes after each row" in str(warning.message)
+        assert "tensor_shared_to_global" in linecache.getline(warning.filename, warning.lineno)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cudalang.abi.tensor_map import (
+    GRANULE,
     TENSOR_MAP_ALIGNMENT,
     TENSOR_MAP_BYTES,
     TILE_ALIGNMENT,
@@ -15,14 +17,15 @@ from cudalang.abi.tensor_map import (
     TMALoadMode,
     TMAStoreMode,
 )
-from cudalang.errors import MemoryAccessError
+from cudalang.errors import CudaLangWarning, Location, MemoryAccessError
 from cudalang.sim.copies.delivery import Delivery, check_alignment, check_own_block, deliveries, each_lane
 from cudalang.sim.copies.descriptor import Descriptor, decode_tensor_map
 from cudalang.sim.copies.reductions import OPERATORS, TENSOR_TYPES, reduce_pieces
-from cudalang.sim.copies.tiles import pieces_of, problem_with_copy
+from cudalang.sim.copies.tiles import bytes_past_the_row, pieces_of, problem_with_copy
 from cudalang.sim.instructions import Address, Handler, Instruction, Threads, handles
 
 _Mode = TypeVar("_Mode", TMALoadMode, TMAStoreMode)
+_WARNED: dict[str, dict[Any, Any]] = {}  # by file; `warnings` notes there which lines it has shown
 
 
 class _TileOperand:
@@ -113,6 +116,8 @@ def _store(instruction: Instruction) -> Handler:
                 raise threads.error(
                     MemoryAccessError, f"TMA has no {operator} reduction of {dtype}", lane=lane
                 )
+            if len(targets) and (overrun := bytes_past_the_row(descriptor, coordinates)):
+                _warn_of_overrun(overrun, instruction.location or Location("<PTX>", 0, ""))
             if len(targets) and operator and ptx_type:
                 data = operation.read("shared", shared[inside], size, to_global=True)
                 reduce_pieces(operation, "global", targets, data, operator, ptx_type)
@@ -121,3 +126,14 @@ def _store(instruction: Instruction) -> Handler:
             operation.join_group("bulk")
 
     return run
+
+
+def _warn_of_overrun(count: int, location: Location) -> None:
+    message = (
+        f"on a GPU this TMA store also overwrites the {count} bytes after each row of the array. "
+        f"Give its rows a multiple of {GRANULE} bytes, or keep those bytes as padding."
+    )
+    frame = location.frames()[-1]
+    warnings.warn_explicit(
+        message, CudaLangWarning, frame.file, frame.line, registry=_WARNED.setdefault(frame.file, {})
+    )

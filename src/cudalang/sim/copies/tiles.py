@@ -56,7 +56,7 @@ def pieces_of(
     row_inside = ((rows >= 0) & (rows < descriptor.shape[1:])).all(axis=1, keepdims=True)
     row_addresses = descriptor.address + rows @ np.array(descriptor.byte_strides, np.int64)
 
-    first, length = (count * layout.dtype.bitwidth // 8 for count in (coordinates[0], descriptor.shape[0]))
+    first, length = _first_byte_and_row_length(descriptor, coordinates)
     halved = layout.padded or layout.swizzle is SwizzleMode.SWIZZLE_128B_ATOM_32B_FLIP_8B
     size = math.gcd(GRANULE >> halved, length if first < length < first + layout.row_bytes else 0)
     within_row = np.arange(0, layout.row_bytes, size)
@@ -65,6 +65,17 @@ def pieces_of(
     shared = shared_address + np.arange(len(rows))[:, None] * layout.row_pitch + (within_row << layout.padded)
     addresses = (row_addresses[:, None] + columns).ravel()
     return Pieces(size, swizzled(shared.ravel(), layout.swizzle), inside, addresses[inside])
+
+
+def bytes_past_the_row(descriptor: Descriptor, coordinates: Sequence[int]) -> int:
+    """How far a GPU's store writes beyond each row, since it clips in whole granules."""
+    first, length = _first_byte_and_row_length(descriptor, coordinates)
+    return -length % GRANULE if first < length < first + descriptor.layout.row_bytes else 0
+
+
+def _first_byte_and_row_length(descriptor: Descriptor, coordinates: Sequence[int]) -> tuple[int, int]:
+    bits = descriptor.layout.dtype.bitwidth
+    return coordinates[0] * bits // 8, descriptor.shape[0] * bits // 8
 
 
 def _row_indices(

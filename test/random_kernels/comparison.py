@@ -18,6 +18,7 @@ from random_kernels.shrinking import shrink
 from support import assert_same_bits, run
 
 _BY_NAME = {dtype.name: dtype for dtype in TYPES}
+_MOST_STEPS = 400_000  # one `%` of floats far apart takes over 10,000
 _VIEWS = {
     "rows": lambda cells: cells.ravel()[: THREADS * COLUMNS].reshape(THREADS, COLUMNS),
     "padded": lambda cells: cells[:THREADS, 1 : COLUMNS + 1],
@@ -64,7 +65,7 @@ def fault(source, setting):
             kernel,
             *arguments,
             threads=THREADS,
-            stream=setting.arch and cl.Simulator(setting.arch, max_steps=100_000),
+            stream=setting.arch and cl.Simulator(setting.arch, max_steps=_MOST_STEPS),
         )
     except Exception as error:
         return f"{type(error).__name__}: {error}"

@@ -130,6 +130,25 @@ class Expressions:
         truth = self.of(bool_, depth)
         return self.pick((truth, f"cl.int32({truth}) ^ 9 ^ 8"))
 
+    def _of_known_class(self, dtype, depth):
+        """A float that a compiler may reason is never negative, zero, infinite or a NaN."""
+
+        def inner():
+            return self._of_known_class(dtype, depth - 1)
+
+        leaves = [
+            *[lambda: f"{dtype}({self.pick(('0.0', '0.0', '-0.0', '1.0', '-1.0', 'inf'))})"] * 2,
+            lambda: f"{dtype}({self.below(self.pick((2, 4)), 0)})",
+            lambda: f"{dtype}({self._leaf(self.pick((bool_, self.any_type())))})",
+        ]
+        forms = [
+            *[lambda: f"({inner()} {self.pick('+-**//')} {inner()})"] * 4,
+            lambda: f"{self.pick(('-', 'abs', 'cl.sqrt', 'cl.floor'))}({inner()})",
+            lambda: f"{self.pick(('min', 'cl.minimum', 'cl.maximum'))}({inner()}, {inner()})",
+            lambda: f"{dtype}({inner()} {self.pick(('<', '>', '>=', '=='))} {self.pick(leaves)()})",
+        ]
+        return self.pick(forms if depth and self.random.random() < 0.8 else leaves)()
+
     def _divisor(self, dtype, depth):
         value, literal = self.of(dtype, depth), interesting(self.random, dtype) or 3
         return self.pick(
@@ -242,6 +261,7 @@ class Expressions:
         forms = [
             *[lambda: self._binary("+ - * /", dtype, depth)] * 6,
             lambda: self._binary("// %", dtype, depth),
+            *[lambda: self._of_known_class(dtype, 3)] * 3,
             *[lambda: self._call("- abs cl.floor cl.ceil cl.rint cl.sqrt", dtype, depth, 1)] * 2,
             lambda: self._call("cl.fma", dtype, depth, 3),
             lambda: f"cl.copysign({of()}, no_nan({of()}))",

@@ -49,6 +49,9 @@ def _bitwise(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]
 
 @_lowers("div", "rem")
 def _divide(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
+    dividend, divisor = (operand.constant for operand in op.operands)
+    if op.result.dtype.is_float and not divisor:  # unknown, or zero
+        return [unseen.divide_floats(b, x, y, op.result.dtype, is_reciprocal=dividend == 1)]
     prefix = "f" if op.result.dtype.is_float else "s" if _may_be_negative(op.operands) else "u"
     return [b.arithmetic(f"llvm.{prefix}{op.opcode}", x, y)]
 

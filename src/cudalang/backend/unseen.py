@@ -9,6 +9,8 @@ from cudalang.backend.mlir_builder import FunctionBuilder
 from cudalang.backend.mlir_provider import ir
 from cudalang.dtypes import DType
 
+_FLOAT_REGISTER = {dtypes.float32: "f", dtypes.float64: "d"}
+
 
 def _pure_ptx(b: FunctionBuilder, text: str, constraints: str, result: DType, *operands: Any) -> Any:
     attributes = {"asm_string": ir.StringAttr.get(text), "constraints": ir.StringAttr.get(constraints)}
@@ -23,6 +25,13 @@ def sign_extend(b: FunctionBuilder, x: Any) -> Any:
 def compare_floats(b: FunctionBuilder, predicate: str, x: Any, y: Any, dtype: DType) -> Any:
     """If it finds both to be the same constant expression, such as 0 / 0, it takes them for equal."""
     test = f"setp.{'neu' if predicate == 'ne' else predicate}.f{dtype.bitwidth} %holds, $1, $2;"
-    text, register = f"{{ .reg .pred %holds; {test} selp.b32 $0, 1, 0, %holds; }}", "fd"[dtype.bitwidth == 64]
+    text, register = f"{{ .reg .pred %holds; {test} selp.b32 $0, 1, 0, %holds; }}", _FLOAT_REGISTER[dtype]
     result = _pure_ptx(b, text, f"=r,{register},{register}", dtypes.int32, x, y)
     return b.compare("ne", result, b.constant(0, dtypes.int32))
+
+
+def divide_floats(b: FunctionBuilder, x: Any, y: Any, dtype: DType, is_reciprocal: bool) -> Any:
+    """It overlooks that 0 / 0 is a NaN, or that 1 / -0.0 is negative, and simplifies what follows."""
+    text = f"rcp.rn.f{dtype.bitwidth} $0, $2;" if is_reciprocal else f"div.rn.f{dtype.bitwidth} $0, $1, $2;"
+    register = _FLOAT_REGISTER[dtype]
+    return _pure_ptx(b, text, f"={register},{register},{register}", dtype, x, y)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -156,7 +157,9 @@ def holds_run_time_value(value: object) -> bool:
 def to_plain(value: Any) -> Any:
     """Typed constants as Python numbers, also inside tuples and lists."""
     if isinstance(value, ScalarValue) and value.value.constant is not None:
-        return value.value.constant
+        number = value.value.constant
+        # A new NaN: containers find an object by its identity, which a run-time number does not have.
+        return number if number == number else math.copysign(math.nan, number)
     if type(value) in (tuple, list):
         items = [to_plain(item) for item in value]
         return value if all(a is b for a, b in zip(items, value, strict=True)) else type(value)(items)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,7 +94,7 @@ class Problem:
         pool = ThreadPoolExecutor(min(len(found), len(os.sched_getaffinity(0))), "cudalang-tuning")
         try:
             jobs = [pool.submit(self._compile, candidate) for candidate in found]
-            for done, job in enumerate(as_completed(jobs), start=1):
+            for done, job in enumerate(jobs, start=1):  # in order, so every run raises the same error
                 job.result()
                 report(done)
         finally:

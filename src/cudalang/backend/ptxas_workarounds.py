@@ -9,6 +9,9 @@ from cudalang.ir.dataflow import reachable
 
 _NARROW_NEGATION = re.compile(r"\t(?:(neg|abs)\.s16 \t(%rs\d+)|sub\.s16 \t(%rs\d+), 0), (%rs\d+);")
 
+_NEGATIVE_ZERO = "0f80000000"
+_FLOAT_CHOICE = re.compile(r"\bselp\.f32\s[^;]*;")
+
 _REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM's prefix
 _FLOAT_CONVERSION = re.compile(
     rf"(?:@!?[%\w]+\s+)?\bcvt\S*\.b?f(?:16|32|64)\b\S*\s+[%\w]+,\s*(%({'|'.join(_REGISTER_BITS)})\d+);"
@@ -18,7 +21,14 @@ _NAME = re.compile(r"[-%\w]+")
 
 
 def apply(ptx: str) -> str:
+    if _NEGATIVE_ZERO in ptx:
+        ptx = _FLOAT_CHOICE.sub(_between_bits, ptx)
     return _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened, ptx))
+
+
+def _between_bits(choice: re.Match[str]) -> str:
+    """ptxas takes a choice between the floats -1.0 and -0.0 for one between the integers -1 and 0."""
+    return choice[0].replace(".f32", ".b32").replace(" 0f", " 0x")
 
 
 def _widened(negation: re.Match[str]) -> str:

@@ -1,6 +1,7 @@
-"""The simulator reads the PTX from before these rewrites, so only a GPU shows whether they work."""
+"""The simulator reads the PTX from before these rewrites, so only a GPU or the SASS shows that they work."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import cudalang as cl
 from cudalang import dtypes
 from cudalang.backend import ptxas_workarounds
+from cudalang.cli import listings
 from support import assert_same_bits, compile_for, evaluate, zeros
 
 FLOATS = (cl.float16, cl.bfloat16, cl.float32, cl.float64)
@@ -55,3 +57,35 @@ def test_only_conversions_of_possible_truth_values_are_guarded():
 
     assert guards(lambda x: cl.bitcast(cl.int32(x > 0), cl.float32)) == 1
     assert guards(lambda x: cl.bitcast(x + 1, cl.float32)) == guards(lambda x: x) == 0
+
+
+def hidden_negative_zero():
+    return cl.inline_ptx("neg.f32 %0, %1;", ("=f", cl.float32), ("f", cl.float32(0.0)))[0]
+
+
+# Each with its results for a positive and for a negative x.
+CHOICES_OF_NEGATIVE_ZERO = {
+    "negated truth value": (lambda x: -cl.float32(x > 0), [-1.0, -0.0]),
+    "or one": (lambda x: cl.float32(1.0 if x > 0 else -0.0), [1.0, -0.0]),
+    "first": (lambda x: cl.float32(-0.0 if x > 0 else -1.0), [-0.0, -1.0]),
+    "known only to ptxas": (lambda x: cl.where(x > 0, -1.0, hidden_negative_zero()), [-1.0, -0.0]),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES_OF_NEGATIVE_ZERO)
+def test_a_chosen_zero_keeps_its_sign(name):
+    choose, expected = CHOICES_OF_NEGATIVE_ZERO[name]
+    assert_same_bits(evaluate(choose, np.float32([2, -2]), out=cl.float32), np.float32(expected))
+
+
+@pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100a"])
+@pytest.mark.parametrize("name", CHOICES_OF_NEGATIVE_ZERO)
+def test_a_chosen_zero_does_not_come_from_a_truth_value(name, arch):
+    choose, _ = CHOICES_OF_NEGATIVE_ZERO[name]
+
+    def kernel(x):
+        x[0] = choose(x[0])
+
+    sass = listings.plain(compile_for(arch, kernel, zeros(1, cl.float32)), "sass")
+    assert "SEL" in sass and not re.search(r"\b(I2FP?|FSET)\b", sass)

@@ -9,8 +9,8 @@ from cudalang.ir.dataflow import reachable
 
 _NARROW_NEGATION = re.compile(r"\t(?:(neg|abs)\.s16 \t(%rs\d+)|sub\.s16 \t(%rs\d+), 0), (%rs\d+);")
 
-_NEGATIVE_ZERO = "0f80000000"
-_FLOAT_CHOICE = re.compile(r"\bselp\.f32\s[^;]*;")
+# Between any two of 1.0, -1.0, -0.0 and a register, whose value ptxas may work out.
+_FLOAT_CHOICE = re.compile(r"\bselp\.f32\s+%\w+(?:,\s*(?:%\w+|0f[3B]F800000|0f80000000)){2},")
 
 _REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM's prefix
 _FLOAT_CONVERSION = re.compile(
@@ -21,13 +21,12 @@ _NAME = re.compile(r"[-%\w]+")
 
 
 def apply(ptx: str) -> str:
-    if _NEGATIVE_ZERO in ptx:
-        ptx = _FLOAT_CHOICE.sub(_between_bits, ptx)
+    ptx = _FLOAT_CHOICE.sub(_between_bits, ptx)
     return _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened, ptx))
 
 
 def _between_bits(choice: re.Match[str]) -> str:
-    """ptxas takes a choice between the floats -1.0 and -0.0 for one between the integers -1 and 0."""
+    """ptxas takes a choice between the floats ±1.0 and -0.0 for a truth value, whose zero has no sign."""
     return choice[0].replace(".f32", ".b32").replace(" 0f", " 0x")
 
 

@@ -43,8 +43,10 @@ def _read_stub(text: bytes) -> dict[str, tuple[str, str]]:
     """The module that each name comes from, and its name there."""
     import ast
 
+    from cudalang.python_syntax import parse
+
     origins = {}
-    for statement in ast.parse(text).body:
+    for statement in parse(text).body:
         match statement:
             case ast.ImportFrom(module=str(module), names=names):
                 origins.update({name.asname or name.name: (module, name.name) for name in names})

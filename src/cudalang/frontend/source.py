@@ -8,12 +8,12 @@ import functools
 import linecache
 import os
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from cudalang import python_syntax
 from cudalang.errors import UnsupportedSyntaxError
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -76,8 +76,7 @@ def _find(code: CodeType, lines: list[str]) -> FunctionNode:
 
 @functools.lru_cache(maxsize=64)
 def _parse(text: str) -> _Module:
-    with warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(text)
+    tree = python_syntax.parse(text)
     functions: dict[tuple[str, int], list[FunctionNode]] = defaultdict(list)
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
@@ -139,8 +138,7 @@ def _still_matches(code: CodeType, tree: ast.Module) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _compile_all(tree: ast.Module, flags: int) -> list[CodeType]:
-    with warnings.catch_warnings(action="ignore"):
-        return list(_nested_code(compile(tree, "", "exec", flags, dont_inherit=True)))
+    return list(_nested_code(python_syntax.compile_quietly(tree, flags)))
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

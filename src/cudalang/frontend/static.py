@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar, overload
 
+from cudalang import python_syntax
 from cudalang.errors import StaticAssertionError, TypeCheckingError, UnsupportedSyntaxError
 from cudalang.frontend import calls, operators, structure
 from cudalang.frontend.dependencies import MISSING
@@ -22,6 +23,7 @@ from cudalang.ir.limits import MAX_ITEMS
 _T = TypeVar("_T")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _READ_ATTRIBUTE = "__cudalang_read_attribute__"
+_FUNCTION: Any = python_syntax.parse("def f(): return").body[0]
 
 
 def static_eval(expression: _T, /) -> _T:
@@ -105,10 +107,10 @@ def _compile(node: ast.expr, file: str) -> tuple[CodeType, frozenset[str]]:
     for inner in ast.walk(node):
         if isinstance(inner, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
             raise UnsupportedSyntaxError("a compile-time expression cannot assign, yield or await")
-    module: Any = ast.parse("def f(): return")
-    module.body[0].name = STATIC_SCOPE
-    module.body[0].body[0].value = _WatchAttributes().visit(copy.deepcopy(node))
-    code = compile(ast.fix_missing_locations(module), file, "exec", dont_inherit=True)
+    function = copy.copy(_FUNCTION)
+    function.name = STATIC_SCOPE
+    function.body = [ast.Return(_WatchAttributes().visit(copy.deepcopy(node)))]
+    code = compile(ast.fix_missing_locations(ast.Module([function], [])), file, "exec", dont_inherit=True)
     body = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return body, frozenset(global_names(body) & _names_in(node))
 

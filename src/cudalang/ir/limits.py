@@ -7,9 +7,9 @@ from cudalang.errors import InvalidValueError, RecursionLimitError
 MAX_CALL_DEPTH = 100
 MAX_NESTING = 1000  # of run-time branches and loops; each `elif` is one more
 MAX_ITEMS = 100_000  # of an unrolled loop, or a tuple or list that a kernel builds
-MAX_STATEMENTS = 500_000  # evaluated for one kernel, after inlining and unrolling
+MAX_STATEMENTS = 150_000  # evaluated for one kernel, after inlining and unrolling
 MAX_ITEMS_IN_ALL = 5_000_000  # iterated over while one kernel is compiled
-MAX_OPERATIONS = 1_000_000
+MAX_OPERATIONS = 300_000
 MAX_UNROLL_FACTOR = 1024
 MAX_LITERAL_BITS = 4096
 MAX_TEXT = 1_000_000  # characters

@@ -5,9 +5,11 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/cudalang/runtime/native/*
 
 # Python compiles the few modules of torch and jaxlib that are imported, once. pip would compile them all.
 PIP_INSTALL := -m pip install --quiet --no-compile
+# Editable installs all write to src/, so those that start together take turns.
+IN_TURN := flock pyproject.toml
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := -m pytest -n auto --dist worksteal
+PYTEST := -m pytest -n auto
 CONDA ?= micromamba
 # What depends on the provider of MLIR or on Python's version.
 COMPILER_TESTS := test/backend test/compilation test/frontend test/ops/test_memory.py
@@ -36,16 +38,16 @@ build/upstream-mlir/installed: PACKAGES = python=3.12 mlir-python-bindings
 build/newest/installed: PACKAGES = python
 build/%/installed: $(BUILD_INPUTS)
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge $(PACKAGES) pip
-	$(@D)/bin/python $(PIP_INSTALL) --editable . pytest pytest-xdist hypothesis
+	$(IN_TURN) $(@D)/bin/python $(PIP_INSTALL) --editable . pytest pytest-xdist hypothesis
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python $(PIP_INSTALL) --editable .
+	$(IN_TURN) $(BIN)/python $(PIP_INSTALL) --editable .
 	touch $@
 
 $(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python $(PIP_INSTALL) --editable ".[$*]"
+	$(IN_TURN) $(BIN)/python $(PIP_INSTALL) --editable ".[$*]"
 	touch $@

@@ -89,3 +89,46 @@ def test_a_chosen_zero_does_not_come_from_a_truth_value(name, arch):
 
     sass = listings.plain(compile_for(arch, kernel, zeros(1, cl.float32)), "sass")
     assert "SEL" in sass and not re.search(r"\b(I2FP?|FSET)\b", sass)
+
+
+@pytest.mark.parametrize("constant", [0, 5, -3])
+@pytest.mark.parametrize("sign", "su")
+@pytest.mark.parametrize("opcode", ["min", "max"])
+def test_a_narrow_extreme_is_compared_with_its_constant(opcode, sign, constant):
+    x = np.int16([-32768, -4, -3, 0, 1, 5, 6, 32767])
+    kind = np.int16 if sign == "s" else np.uint16
+    instruction = f"{opcode}.{sign}16 %0, %1, {constant};"
+    text = (
+        f"{{ .reg .pred some; setp.ne.s16 some, %1, 1; mov.b16 %0, 9; @some {instruction} }}",
+        instruction,
+    )
+
+    def extremes(x):
+        guarded, plain = [cl.inline_ptx(each, ("=h", cl.int16), ("h", x))[0] for each in text]
+        return guarded, plain, cl.int16(plain == constant)
+
+    def kernel(x):
+        x[0], x[1], x[2] = extremes(x[0])
+
+    extreme = getattr(np, f"{opcode}imum")(x.view(kind), np.int16(constant).view(kind)).view(np.int16)
+    expected = [np.where(x != 1, extreme, 9), extreme, extreme == constant]
+    np.testing.assert_array_equal(evaluate(extremes, x, out=(cl.int16,) * 3), expected)
+    assert f"{opcode}.{sign}16" not in ptxas_workarounds.apply(compile_for("sm_90a", kernel, x).ptx)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_only_choices_by_a_predicate_that_changes_are_kept_in_place(arch):
+    def kernel(x, changes: cl.Constant):
+        flag = x[0] > 0
+        step = 2 if flag else 1
+        for i in cl.range(x[1], unroll=1):
+            if flag:
+                x[i] += step
+            flag = x[i + 1] > 0 if changes else flag
+
+    def guards(changes):
+        return ptxas_workarounds.apply(compile_for(arch, kernel, zeros(4), changes).ptx).count(
+            "max.u32 %same"
+        )
+
+    assert guards(True) > 0 == guards(False)

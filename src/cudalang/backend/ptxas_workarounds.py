@@ -1,28 +1,44 @@
-"""Rewrites PTX that ptxas would assemble wrongly. Only ptxas sees the result."""
+"""Rewrites PTX that ptxas would assemble wrongly. Only ptxas sees the result, and no line moves."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from cudalang.ir.dataflow import reachable
 
+_GUARD = r"(?:@!?[%\w]+\s+)?"
+_REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM's prefix
+_REGISTER = rf"%(?:{'|'.join(_REGISTER_BITS)})\d+"
+
 _NARROW_NEGATION = re.compile(r"\t(?:(neg|abs)\.s16 \t(%rs\d+)|sub\.s16 \t(%rs\d+), 0), (%rs\d+);")
+_NARROW_EXTREME = re.compile(rf"({_GUARD})\b(min|max)\.([su])16\s+([%\w]+),([^,;\n]+),([^,;\n]+);")
 
 # Between any two of 1.0, -1.0, -0.0 and a register, whose value ptxas may work out.
 _FLOAT_CHOICE = re.compile(r"\bselp\.f32\s+%\w+(?:,\s*(?:%\w+|0f[3B]F800000|0f80000000)){2},")
 
-_REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM's prefix
-_FLOAT_CONVERSION = re.compile(
-    rf"(?:@!?[%\w]+\s+)?\bcvt\S*\.b?f(?:16|32|64)\b\S*\s+[%\w]+,\s*(%({'|'.join(_REGISTER_BITS)})\d+);"
-)
+_FLOAT_CONVERSION = re.compile(rf"{_GUARD}\bcvt\S*\.b?f(?:16|32|64)\b\S*\s+[%\w]+,\s*({_REGISTER});")
 _COPY = re.compile(r"\b(mov|selp|set|cvt|and|or|xor)\.\S+\s+(\{[^}]*\}|[%\w]+),([^;]*);")
 _NAME = re.compile(r"[-%\w]+")
 
+_PREDICATES = ".reg .pred \t%p<"  # each function declares its own
+_PREDICATE_WRITE = re.compile(r"\t(%p\d+)[,|]")
+_PREDICATE_COPY = re.compile(r"\t(?:mov|not)\.pred \t(%p\d+), (%p\d+);")
+_CHOICE = re.compile(rf"\tselp\.\w+ \t({_REGISTER}),[^;]*, (%p\d+);")
+
 
 def apply(ptx: str) -> str:
+    ptx = _PREDICATES.join(map(_with_choices_in_place, ptx.split(_PREDICATES)))
     ptx = _FLOAT_CHOICE.sub(_between_bits, ptx)
-    return _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened, ptx))
+    ptx = _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened_negation, ptx))
+    return _NARROW_EXTREME.sub(_widened_extreme, ptx)  # last, since `_opaque` writes some
+
+
+def _opaque(register: str) -> str:
+    """Leaves the value as it is, but ptxas's optimiser no longer sees where it came from."""
+    bits = _REGISTER_BITS[register.strip("%0123456789")]
+    steps = f"mov.b{bits} %same, {register}; max.u{bits} %same, %same, 0; mov.b{bits} {register}, %same;"
+    return f"{{ .reg .b{bits} %same; {steps} }}"
 
 
 def _between_bits(choice: re.Match[str]) -> str:
@@ -30,25 +46,46 @@ def _between_bits(choice: re.Match[str]) -> str:
     return choice[0].replace(".f32", ".b32").replace(" 0f", " 0x")
 
 
-def _widened(negation: re.Match[str]) -> str:
+def _widened_negation(negation: re.Match[str]) -> str:
     """ptxas 13.0 gives 32768 for the 16-bit negation or absolute value of -32768, but truncates rightly."""
     opcode, result, operand = negation[1] or "neg", negation[2] or negation[3], negation[4]
     steps = f"cvt.s32.s16 %wide, {operand}; {opcode}.s32 %wide, %wide; cvt.u16.u32 {result}, %wide;"
     return f"\t{{ .reg .s32 %wide; {steps} }}"
 
 
+def _widened_extreme(extreme: re.Match[str]) -> str:
+    """In 16 bits, ptxas 13.0 takes max(x, constant) == constant for max(x, constant) == x."""
+    guard, opcode, sign, result, *operands = extreme.groups()
+    steps = [
+        f"mov.b16 %narrow,{operand}; cvt.{sign}32.{sign}16 %wide{at}, %narrow;"
+        for at, operand in enumerate(operands)
+    ]
+    steps.append(f"{opcode}.{sign}32 %wide0, %wide0, %wide1; {guard}cvt.u16.u32 {result}, %wide0;")
+    return f"{{ .reg .b16 %narrow; .reg .b32 %wide<2>; {' '.join(steps)} }}"
+
+
+def _with_choices_in_place(function: str) -> str:
+    """ptxas 13.0 can put a choice off until its result is added, when the predicate has another value."""
+    rewritten = [name for name, writes in Counter(_PREDICATE_WRITE.findall(function)).items() if writes > 1]
+    if not rewritten:
+        return function
+    copies: dict[str, list[str]] = defaultdict(list)  # ptxas may give them one register
+    for copy, original in _PREDICATE_COPY.findall(function):
+        copies[copy].append(original)
+        copies[original].append(copy)
+    suspects = reachable(rewritten, copies)
+    return _CHOICE.sub(lambda choice: choice[0] + _opaque(choice[1]) * (choice[2] in suspects), function)
+
+
 def _with_opaque_truth_values(ptx: str) -> str:
     """ptxas takes a choice of 1 or 0 through conversions as that number, even if its bits change their type.
 
     So it finds the bits of float16(flag) to be 1, and the float32 with the bits of a flag to be 1.0.
-    A maximum with 0 ends that reasoning, and ptxas removes it later.
     """
     suspects = _possible_truth_values(ptx) if _FLOAT_CONVERSION.search(ptx) else set()
 
     def guarded(conversion: re.Match[str]) -> str:
-        source, bits = conversion[1], _REGISTER_BITS[conversion[2]]
-        steps = f"mov.b{bits} %same, {source}; max.u{bits} %same, %same, 0; mov.b{bits} {source}, %same;"
-        return f"{{ .reg .b{bits} %same; {steps} }} " * (source in suspects) + conversion[0]
+        return _opaque(conversion[1]) * (conversion[1] in suspects) + conversion[0]
 
     return _FLOAT_CONVERSION.sub(guarded, ptx) if suspects else ptx
 

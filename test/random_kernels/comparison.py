@@ -10,7 +10,7 @@ import numpy as np
 from source_text import module_from
 
 import cudalang as cl
-from random_kernels import oracle
+from random_kernels import formulas, oracle
 from random_kernels.expressions import interesting, values
 from random_kernels.numbers import TYPES
 from random_kernels.programs import COLUMNS, SLOTS, THREADS, generate
@@ -92,11 +92,16 @@ def shrunk(source, setting, found):
     return shrink(source, still_fails)
 
 
-def examine(seed, on_gpu, shrinks):
+def runs_for(seed, on_gpu, of_formulas):
+    """That seed's program with each of its settings. Formulas are there for the optimisers alone."""
+    source = (formulas.generate if of_formulas else generate)(seed)
+    return [(source, each) for each in settings_for(seed, on_gpu) if each.opt_level or not of_formulas]
+
+
+def examine(seed, on_gpu, shrinks, of_formulas):
     """Whether that seed's program is right. If not, it prints why."""
     warnings.simplefilter("ignore")  # of spills and of NumPy arguments
-    source = generate(seed)
-    for setting in settings_for(seed, on_gpu):
+    for source, setting in runs_for(seed, on_gpu, of_formulas):
         if found := fault(source, setting):
             smaller = shrunk(source, setting, found) if shrinks else None
             report = f"{fault(smaller, setting)}\n{smaller}" if smaller else found.partition("\n")[0]

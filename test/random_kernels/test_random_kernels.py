@@ -9,7 +9,7 @@ from cudalang.backend import loop_counters
 from cudalang.frontend import evaluator
 from cudalang.ir import build, facts, folding
 from cudalang.ops.numeric import integers
-from random_kernels.comparison import Setting, fault, settings_for, shrunk
+from random_kernels.comparison import Setting, fault, runs_for, settings_for, shrunk
 from random_kernels.programs import generate
 from support import ON_GPU
 
@@ -22,6 +22,12 @@ FOUND = sorted(Path(__file__).with_name("found").iterdir())
 def test_agrees_with_cpython(seed):
     for setting in settings_for(seed, ON_GPU):
         assert fault(generate(seed), setting) is None
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_formulas_agree_with_cpython(seed):
+    [(source, setting)] = runs_for(seed, ON_GPU, of_formulas=True)
+    assert fault(source, setting) is None
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a", pytest.param(None, marks=pytest.mark.gpu)])

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from cudalang.ir.dataflow import reachable
+
+_Graph = dict[str, list[str]]
 
 _GUARD = r"(?:@!?[%\w]+\s+)?"
 _REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM's prefix
@@ -21,6 +25,9 @@ _FLOAT_CONVERSION = re.compile(rf"{_GUARD}\bcvt\S*\.b?f(?:16|32|64)\b\S*\s+[%\w]
 _COPY = re.compile(r"\b(mov|selp|set|cvt|and|or|xor)\.\S+\s+(\{[^}]*\}|[%\w]+),([^;]*);")
 _NAME = re.compile(r"[-%\w]+")
 
+_SIGNED_EXTREME = re.compile(r"\b(min|max)\.s(16|32)\s+([%\w]+),([^;]*);")
+_ARITHMETIC = re.compile(r"\b(neg|sub|mul|mad|add)\.(?:\w+\.)?[su]\d+\s+([%\w]+),([^;]*);")
+
 _PREDICATES = ".reg .pred \t%p<"  # each function declares its own
 _PREDICATE_WRITE = re.compile(r"\t(%p\d+)[,|]")
 _PREDICATE_COPY = re.compile(r"\t(?:mov|not)\.pred \t(%p\d+), (%p\d+);")
@@ -29,14 +36,14 @@ _CHOICE = re.compile(rf"\tselp\.\w+ \t({_REGISTER}),[^;]*, (%p\d+);")
 
 def apply(ptx: str) -> str:
     ptx = _PREDICATES.join(map(_with_choices_in_place, ptx.split(_PREDICATES)))
-    ptx = _FLOAT_CHOICE.sub(_between_bits, ptx)
+    ptx = _with_negations_kept(_FLOAT_CHOICE.sub(_between_bits, ptx))
     ptx = _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened_negation, ptx))
     return _NARROW_EXTREME.sub(_widened_extreme, ptx)  # last, since `_opaque` writes some
 
 
-def _opaque(register: str) -> str:
+def _opaque(register: str, bits: int = 0) -> str:
     """Leaves the value as it is, but ptxas's optimiser no longer sees where it came from."""
-    bits = _REGISTER_BITS[register.strip("%0123456789")]
+    bits = bits or _REGISTER_BITS[register.strip("%0123456789")]
     steps = f"mov.b{bits} %same, {register}; max.u{bits} %same, %same, 0; mov.b{bits} {register}, %same;"
     return f"{{ .reg .b{bits} %same; {steps} }}"
 
@@ -69,12 +76,45 @@ def _with_choices_in_place(function: str) -> str:
     rewritten = [name for name, writes in Counter(_PREDICATE_WRITE.findall(function)).items() if writes > 1]
     if not rewritten:
         return function
-    copies: dict[str, list[str]] = defaultdict(list)  # ptxas may give them one register
+    copies: _Graph = defaultdict(list)  # ptxas may give them one register
     for copy, original in _PREDICATE_COPY.findall(function):
         copies[copy].append(original)
         copies[original].append(copy)
     suspects = reachable(rewritten, copies)
     return _CHOICE.sub(lambda choice: choice[0] + _opaque(choice[1]) * (choice[2] in suspects), function)
+
+
+def _with_negations_kept(ptx: str) -> str:
+    """ptxas 13.0 fuses max(max(a, -b), c) into one instruction that has no negation, and likewise min."""
+    extremes = _SIGNED_EXTREME.findall(ptx)
+    if not extremes:
+        return ptx
+    arithmetic = _ARITHMETIC.findall(ptx)
+    copies, originals = _flow([*_COPY.findall(ptx), *(each for each in arithmetic if each[0] == "add")])
+    # Once ptxas has unrolled a loop, it may find a 0 to subtract from, or a factor of -1.
+    negations = reachable([result for opcode, result, _ in arithmetic if opcode != "add"], copies)
+    inputs: dict[str, list[str]] = defaultdict(list)
+    for opcode, _, _, operands in extremes:
+        inputs[opcode] += _NAME.findall(operands)
+    feeding = {opcode: reachable(names, originals) for opcode, names in inputs.items()}
+
+    def unfused(extreme: re.Match[str]) -> str:
+        opcode, bits, result, operands = extreme.groups()
+        is_at_risk = result in feeding[opcode] and not negations.isdisjoint(_NAME.findall(operands))
+        return extreme[0] + _opaque(result, int(bits)) * is_at_risk
+
+    return _SIGNED_EXTREME.sub(unfused, ptx)
+
+
+def _flow(instructions: Iterable[tuple[str, str, str]]) -> tuple[_Graph, _Graph]:
+    """From each operand to the results, and back."""
+    forwards: _Graph = defaultdict(list)
+    backwards: _Graph = defaultdict(list)
+    for _, results, operands in instructions:
+        for result, operand in itertools.product(_NAME.findall(results), _NAME.findall(operands)):
+            forwards[operand].append(result)
+            backwards[result].append(operand)
+    return forwards, backwards
 
 
 def _with_opaque_truth_values(ptx: str) -> str:
@@ -92,7 +132,7 @@ def _with_opaque_truth_values(ptx: str) -> str:
 
 def _possible_truth_values(ptx: str) -> set[str]:
     """The registers that a 1 can reach. Those that are only masked or flipped with one are not among them."""
-    copies: dict[str, list[str]] = defaultdict(list)
+    copies: _Graph = defaultdict(list)
     for opcode, results, operands in _COPY.findall(ptx):
         for operand in ["1"] if opcode == "set" else _NAME.findall(operands):
             if operand != "1" or opcode in ("mov", "selp", "set"):

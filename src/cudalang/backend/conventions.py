@@ -10,8 +10,4 @@ TENSOR_MAP = "cudalang.tensor_map"  # on a parameter
 ANNOTATIONS = "cudalang.annotations"  # a kernel's launch bounds, by their NVVM names
 
 INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-FLOAT_PREDICATES = (
-    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
-    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
-)
 DYNAMIC_INDEX = -(2**31)  # in a getelementptr's constant indices: "see the operand"

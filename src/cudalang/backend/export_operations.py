@@ -162,10 +162,10 @@ def _cast(w: FunctionWriter, op: Any, name: str, a: Typed) -> None:
     w.define(op, f"{name} {a[0]} {a[1]} to {w.result_type(op)}")
 
 
-@_writes("icmp", "fcmp")
+@_writes("icmp")
 def _compare(w: FunctionWriter, op: Any, name: str, a: Typed, b: Typed) -> None:
-    predicates = conventions.INTEGER_PREDICATES if name == "icmp" else conventions.FLOAT_PREDICATES
-    w.define(op, f"{name} {predicates[_integer(op, 'predicate')]} {a[0]} {a[1]}, {b[1]}")
+    predicate = conventions.INTEGER_PREDICATES[_integer(op, "predicate")]
+    w.define(op, f"{name} {predicate} {a[0]} {a[1]}, {b[1]}")
 
 
 @_writes("select", "extractelement", "insertelement")

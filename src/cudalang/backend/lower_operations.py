@@ -79,10 +79,8 @@ def _negate(b: FunctionBuilder, op: Operation, x: Any) -> Sequence[Any]:
 @_lowers("compare")
 def _compare(b: FunctionBuilder, op: Operation, x: Any, y: Any) -> Sequence[Any]:
     predicate, dtype = op.attributes["predicate"], op.operands[0].dtype
-    if dtype.is_float and predicate not in ("lt", "gt") and all(v.constant is None for v in op.operands):
-        return [unseen.compare_floats(b, predicate, x, y, dtype)]
     if dtype.is_float:
-        return [b.compare("une" if predicate == "ne" else "o" + predicate, x, y, floats=True)]
+        return [unseen.compare_floats(b, predicate, x, y, dtype)]
     return [b.compare(integer_predicate(predicate, dtype), x, y)]
 
 

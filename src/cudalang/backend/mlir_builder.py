@@ -136,10 +136,10 @@ class FunctionBuilder:
         attributes = {conventions.WRAP_FLAGS: self.module.attribute(f'"{flags}"')} if flags else None
         return self.create(name, a.type, (a, b), attributes)
 
-    def compare(self, predicate: str, a: Any, b: Any, *, floats: bool = False) -> Any:
-        code = (conventions.FLOAT_PREDICATES if floats else conventions.INTEGER_PREDICATES).index(predicate)
+    def compare(self, predicate: str, a: Any, b: Any) -> Any:
+        code = conventions.INTEGER_PREDICATES.index(predicate)
         attributes = {"predicate": self.module.attribute(f"{code} : i64")}
-        return self.create("llvm.fcmp" if floats else "llvm.icmp", self.type("i1"), (a, b), attributes)
+        return self.create("llvm.icmp", self.type("i1"), (a, b), attributes)
 
     def select(self, condition: Any, a: Any, b: Any) -> Any:
         return self.create("llvm.select", a.type, (condition, a, b))

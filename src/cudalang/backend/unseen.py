@@ -23,7 +23,10 @@ def sign_extend(b: FunctionBuilder, x: Any) -> Any:
 
 
 def compare_floats(b: FunctionBuilder, predicate: str, x: Any, y: Any, dtype: DType) -> Any:
-    """If it finds both to be the same constant expression, such as 0 / 0, it takes them for equal."""
+    """It takes a NaN that it computed from constants for equal to itself.
+
+    It also turns a choice between the two into `min` or `max`, which treat -0.0 and NaN otherwise.
+    """
     test = f"setp.{'neu' if predicate == 'ne' else predicate}.f{dtype.bitwidth} %holds, $1, $2;"
     text, register = f"{{ .reg .pred %holds; {test} selp.b32 $0, 1, 0, %holds; }}", _FLOAT_REGISTER[dtype]
     result = _pure_ptx(b, text, f"=r,{register},{register}", dtypes.int32, x, y)

@@ -132,3 +132,22 @@ def test_only_choices_by_a_predicate_that_changes_are_kept_in_place(arch):
         )
 
     assert guards(True) > 0 == guards(False)
+
+
+NESTED_EXTREMES = {
+    "of a negation": (lambda x, y, z: max(x, -y, z), 1),
+    "of a difference": (lambda x, y, z: min(x, x - y, z), 1),
+    "of plain values": (lambda x, y, z: max(x, y, z), 0),
+    "a clamp": (lambda x, y, z: min(max(x, -y), z), 0),
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("name", NESTED_EXTREMES)
+def test_only_extremes_that_could_lose_a_negation_are_kept_apart(name, arch):
+    function, guards = NESTED_EXTREMES[name]
+
+    def kernel(x):
+        x[0] = function(x[0], x[1], x[2])
+
+    assert ptxas_workarounds.apply(compile_for(arch, kernel, zeros(3)).ptx).count("max.u32 %same") == guards

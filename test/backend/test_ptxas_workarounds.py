@@ -53,7 +53,7 @@ def test_only_conversions_of_possible_truth_values_are_guarded():
         ptx = compile_for("sm_90a", kernel, zeros(1), zeros(1, cl.float64), keep_ptx=True).ptx
         rewritten = ptxas_workarounds.apply(ptx)
         assert rewritten.count("\n") == ptx.count("\n")
-        return rewritten.count("max.u32 %same")
+        return rewritten.count("0x3210")
 
     assert guards(lambda x: cl.bitcast(cl.int32(x > 0), cl.float32)) == 1
     assert guards(lambda x: cl.bitcast(x + 1, cl.float32)) == guards(lambda x: x) == 0
@@ -127,9 +127,7 @@ def test_only_choices_by_a_predicate_that_changes_are_kept_in_place(arch):
             flag = x[i + 1] > 0 if changes else flag
 
     def guards(changes):
-        return ptxas_workarounds.apply(compile_for(arch, kernel, zeros(4), changes).ptx).count(
-            "max.u32 %same"
-        )
+        return ptxas_workarounds.apply(compile_for(arch, kernel, zeros(4), changes).ptx).count("0x3210")
 
     assert guards(True) > 0 == guards(False)
 
@@ -150,4 +148,25 @@ def test_only_extremes_that_could_lose_a_negation_are_kept_apart(name, arch):
     def kernel(x):
         x[0] = function(x[0], x[1], x[2])
 
-    assert ptxas_workarounds.apply(compile_for(arch, kernel, zeros(3)).ptx).count("max.u32 %same") == guards
+    assert ptxas_workarounds.apply(compile_for(arch, kernel, zeros(3)).ptx).count("0x3210") == guards
+
+
+def sass_of(function, argument, result):
+    def kernel(x, out):
+        out[0] = function(x[0])
+
+    return listings.plain(compile_for("sm_90a", kernel, zeros(1, argument), zeros(1, result)), "sass")
+
+
+@pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
+def test_the_conversion_of_a_truth_value_is_kept():
+    def bits(x):
+        return cl.bitcast(cl.float16(TRUTH_VALUES["found by libNVVM"](x)), cl.int16)
+
+    assert "I2F.F16" in sass_of(bits, cl.int32, cl.int32)
+
+
+@pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
+@pytest.mark.parametrize("is_a_number", [lambda x: abs(x) >= 0, lambda x: -abs(x) < 1, lambda x: abs(x) > -1])
+def test_a_comparison_that_only_nan_fails_is_kept(is_a_number):
+    assert "FSETP" in sass_of(is_a_number, cl.float32, cl.int32)

@@ -29,19 +29,22 @@ def _operators(dtype):
 def _formula(random, dtype, row, result):
     """Its inputs are loaded anew, so that it shares nothing with the formula before it."""
     lines = [f"a, b, c = {', '.join(f'{row}[{at}]' for at in random.sample(range(COLUMNS), 3))}"]
+    other = random.choice([each for each in TYPES if each.rank == dtype.rank])
+    types = random.choice(([dtype], [dtype, other]))  # that the steps compute in
     constants = [f"{dtype}({random.choice((0, 1, -1, interesting(random, dtype)))})" for _ in range(2)]
-    operators = random.sample(_operators(dtype), random.randint(2, 3))
+    operators = random.sample(_operators(min(types, key=lambda each: each.bits)), random.randint(2, 3))
     operands = ["a", "b", "c"]
     for step in range(random.randint(2, 5)):
-        operator = random.choice(operators)
+        operator, working = random.choice(operators), random.choice(types)
         slots = [slot for slot in "xyzw" if f"{{{slot}}}" in operator]
         chosen = {slot: random.choice(operands * 2 + constants) for slot in slots}
+        chosen[random.choice(slots)] = operands[-1]
         text = operator.format(
-            **chosen | {random.choice(slots): operands[-1]},
-            T=dtype,
+            **{slot: f"{working}({each})" if len(types) > 1 else each for slot, each in chosen.items()},
+            T=working,
             U=random.choice(TYPES),
-            n=random.randrange(dtype.bits),
-            k=f"{dtype}({interesting(random, dtype) or 3})",
+            n=random.randrange(working.bits),
+            k=f"{working}({interesting(random, working) or 3})",
             compared=random.choice(("<", "<=", ">", ">=", "==", "!=")),
         )
         lines.append(f"v{step} = {text}")

@@ -25,6 +25,7 @@ _FLOAT_CONVERSION = re.compile(rf"{_GUARD}\bcvt\S*\.b?f(?:16|32|64)\b\S*\s+[%\w]
 _COPY = re.compile(r"\b(mov|selp|set|cvt|and|or|xor)\.\S+\s+(\{[^}]*\}|[%\w]+),([^;]*);")
 _NAME = re.compile(r"[-%\w]+")
 
+_ABSOLUTE_VALUE = re.compile(r"\babs\.s(32|64)\s+([%\w]+),[^;]*;")
 _SIGNED_EXTREME = re.compile(r"\b(min|max)\.s(16|32)\s+([%\w]+),([^;]*);")
 _ARITHMETIC = re.compile(r"\b(neg|sub|mul|mad|add)\.(?:\w+\.)?[su]\d+\s+([%\w]+),([^;]*);")
 
@@ -33,24 +34,38 @@ _PREDICATE_WRITE = re.compile(r"\t(%p\d+)[,|]")
 _PREDICATE_COPY = re.compile(r"\t(?:mov|not)\.pred \t(%p\d+), (%p\d+);")
 _CHOICE = re.compile(rf"\tselp\.\w+ \t({_REGISTER}),[^;]*, (%p\d+);")
 
+# A permutation that moves no byte. A `max` with 0 would not do: ptxas 13.0 concludes that the sign is clear.
+_SAME = "prmt.b32 {0}, {0}, 0, 0x3210;".format
+_UNCHANGED = {
+    16: f"{{ .reg .b32 %low; cvt.u32.u16 %low, %x; {_SAME('%low')} cvt.u16.u32 %x, %low; }}",
+    32: f" {_SAME('%x')} ",
+    64: f"{{ .reg .b32 %low, %high; mov.b64 {{%low, %high}}, %x; {_SAME('%low')} {_SAME('%high')}"
+    " mov.b64 %x, {%low, %high}; }",
+}
+
 
 def apply(ptx: str) -> str:
     ptx = _PREDICATES.join(map(_with_choices_in_place, ptx.split(_PREDICATES)))
     ptx = _with_negations_kept(_FLOAT_CHOICE.sub(_between_bits, ptx))
+    ptx = _ABSOLUTE_VALUE.sub(_of_any_sign, ptx)
     ptx = _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened_negation, ptx))
-    return _NARROW_EXTREME.sub(_widened_extreme, ptx)  # last, since `_opaque` writes some
+    return _NARROW_EXTREME.sub(_widened_extreme, ptx)
 
 
 def _opaque(register: str, bits: int = 0) -> str:
     """Leaves the value as it is, but ptxas's optimiser no longer sees where it came from."""
     bits = bits or _REGISTER_BITS[register.strip("%0123456789")]
-    steps = f"mov.b{bits} %same, {register}; max.u{bits} %same, %same, 0; mov.b{bits} {register}, %same;"
-    return f"{{ .reg .b{bits} %same; {steps} }}"
+    return _UNCHANGED[bits].replace("%x", register)
 
 
 def _between_bits(choice: re.Match[str]) -> str:
     """ptxas takes a choice between the floats ±1.0 and -0.0 for a truth value, whose zero has no sign."""
     return choice[0].replace(".f32", ".b32").replace(" 0f", " 0x")
+
+
+def _of_any_sign(absolute: re.Match[str]) -> str:
+    """ptxas overlooks that the lowest integer is its own absolute value."""
+    return absolute[0] + _opaque(absolute[2], int(absolute[1]))
 
 
 def _widened_negation(negation: re.Match[str]) -> str:

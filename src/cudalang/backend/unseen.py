@@ -10,6 +10,8 @@ from cudalang.backend.mlir_provider import ir
 from cudalang.dtypes import DType
 
 _FLOAT_REGISTER = {dtypes.float32: "f", dtypes.float64: "d"}
+# ptxas folds abs(x) >= 0 to true, forgetting NaN. It leaves alone the opposite test, which is as fast.
+_OPPOSITE = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu", "eq": "neu", "ne": "eq"}
 
 
 def _pure_ptx(b: FunctionBuilder, text: str, constraints: str, result: DType, *operands: Any) -> Any:
@@ -27,8 +29,8 @@ def compare_floats(b: FunctionBuilder, predicate: str, x: Any, y: Any, dtype: DT
 
     It also turns a choice between the two into `min` or `max`, which treat -0.0 and NaN otherwise.
     """
-    test = f"setp.{'neu' if predicate == 'ne' else predicate}.f{dtype.bitwidth} %holds, $1, $2;"
-    text, register = f"{{ .reg .pred %holds; {test} selp.b32 $0, 1, 0, %holds; }}", _FLOAT_REGISTER[dtype]
+    test = f"setp.{_OPPOSITE[predicate]}.f{dtype.bitwidth} %fails, $1, $2;"
+    text, register = f"{{ .reg .pred %fails; {test} selp.b32 $0, 0, 1, %fails; }}", _FLOAT_REGISTER[dtype]
     result = _pure_ptx(b, text, f"=r,{register},{register}", dtypes.int32, x, y)
     return b.compare("ne", result, b.constant(0, dtypes.int32))
 

@@ -151,22 +151,22 @@ def test_only_extremes_that_could_lose_a_negation_are_kept_apart(name, arch):
     assert ptxas_workarounds.apply(compile_for(arch, kernel, zeros(3)).ptx).count("0x3210") == guards
 
 
-def sass_of(function, argument, result):
-    def kernel(x, out):
-        out[0] = function(x[0])
-
-    return listings.plain(compile_for("sm_90a", kernel, zeros(1, argument), zeros(1, result)), "sass")
-
-
 @pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
 def test_the_conversion_of_a_truth_value_is_kept():
-    def bits(x):
-        return cl.bitcast(cl.float16(TRUTH_VALUES["found by libNVVM"](x)), cl.int16)
+    def kernel(x, out):
+        first = flag = x[0] > 0
+        if x[1] > 0:
+            flag = cl.isnan(cl.bfloat16(x[2]))
+        out[0] = flag
+        out[1] = cl.bitcast(cl.float16(cl.int32(first) ^ 9 ^ 8 ^ 1), cl.int16)
 
-    assert "I2F.F16" in sass_of(bits, cl.int32, cl.int32)
+    assert "I2F.F16" in listings.plain(compile_for("sm_90a", kernel, zeros(3), zeros(2, cl.int64)), "sass")
 
 
 @pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
 @pytest.mark.parametrize("is_a_number", [lambda x: abs(x) >= 0, lambda x: -abs(x) < 1, lambda x: abs(x) > -1])
 def test_a_comparison_that_only_nan_fails_is_kept(is_a_number):
-    assert "FSETP" in sass_of(is_a_number, cl.float32, cl.int32)
+    def kernel(x, out):
+        out[0] = is_a_number(x[0])
+
+    assert "FSETP" in listings.plain(compile_for("sm_90a", kernel, zeros(1, cl.float32), zeros(1)), "sass")

@@ -16,6 +16,7 @@ _REGISTER_BITS = {"rs": 16, "r": 32, "f": 32, "rd": 64, "fd": 64}  # by libNVVM'
 _REGISTER = rf"%(?:{'|'.join(_REGISTER_BITS)})\d+"
 
 _NARROW_NEGATION = re.compile(r"\t(?:(neg|abs)\.s16 \t(%rs\d+)|sub\.s16 \t(%rs\d+), 0), (%rs\d+);")
+_NARROW_EXTENSION = re.compile(r"\tcvt\.s16\.s8 \t(%rs\d+), (%rs\d+);")
 _NARROW_EXTREME = re.compile(rf"({_GUARD})\b(min|max)\.([su])16\s+([%\w]+),([^,;\n]+),([^,;\n]+);")
 
 # Between any two of 1.0, -1.0, -0.0 and a register, whose value ptxas may work out.
@@ -49,7 +50,7 @@ def apply(ptx: str) -> str:
     ptx = _with_negations_kept(_FLOAT_CHOICE.sub(_between_bits, ptx))
     ptx = _ABSOLUTE_VALUE.sub(_of_any_sign, ptx)
     ptx = _with_opaque_truth_values(_NARROW_NEGATION.sub(_widened_negation, ptx))
-    return _NARROW_EXTREME.sub(_widened_extreme, ptx)
+    return _NARROW_EXTREME.sub(_widened_extreme, _NARROW_EXTENSION.sub(_widened_extension, ptx))
 
 
 def _opaque(register: str, bits: int = 0) -> str:
@@ -73,6 +74,12 @@ def _widened_negation(negation: re.Match[str]) -> str:
     opcode, result, operand = negation[1] or "neg", negation[2] or negation[3], negation[4]
     steps = f"cvt.s32.s16 %wide, {operand}; {opcode}.s32 %wide, %wide; cvt.u16.u32 {result}, %wide;"
     return f"\t{{ .reg .s32 %wide; {steps} }}"
+
+
+def _widened_extension(extension: re.Match[str]) -> str:
+    """Of a signed byte that was in 64 bits, ptxas 13.0 drops this and a zero extension that follows."""
+    result, operand = extension.groups()
+    return f"\t{{ .reg .s32 %wide; cvt.s32.s8 %wide, {operand}; cvt.u16.u32 {result}, %wide; }}"
 
 
 def _widened_extreme(extreme: re.Match[str]) -> str:

@@ -153,14 +153,14 @@ def test_only_extremes_that_could_lose_a_negation_are_kept_apart(name, arch):
 
 @pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")
 def test_the_conversion_of_a_truth_value_is_kept():
-    def kernel(x, out):
-        first = flag = x[0] > 0
-        if x[1] > 0:
-            flag = cl.isnan(cl.bfloat16(x[2]))
-        out[0] = flag
-        out[1] = cl.bitcast(cl.float16(cl.int32(first) ^ 9 ^ 8 ^ 1), cl.int16)
+    """ptxas looks for truth values only in a kernel that makes one into a number and back."""
+    is_nan = "{ .reg .pred nan; setp.neu.f32 nan, %1, %1; selp.u32 %0, 1, 0, nan; }"
 
-    assert "I2F.F16" in listings.plain(compile_for("sm_90a", kernel, zeros(3), zeros(2, cl.int64)), "sass")
+    def kernel(x, out):
+        out[0] = cl.bitcast(cl.float16(TRUTH_VALUES["found by libNVVM"](x[0])), cl.int16)
+        out[1] = cl.inline_ptx(is_nan, ("=r", cl.int32), ("f", cl.bitcast(x[1], cl.float32)))[0] != 0
+
+    assert "I2F.F16" in listings.plain(compile_for("sm_90a", kernel, zeros(2), zeros(2, cl.int64)), "sass")
 
 
 @pytest.mark.skipif(not listings.find_nvdisasm(), reason="needs nvdisasm")

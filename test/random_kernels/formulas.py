@@ -4,7 +4,7 @@ import random as randomness
 
 from random_kernels.expressions import interesting
 from random_kernels.numbers import FLOAT, FLOATS, INTEGERS, TYPES, float32, int32
-from random_kernels.programs import COLUMNS, PRELUDE, SLOTS
+from random_kernels.programs import COLUMNS, SLOTS, program
 
 # x, y, z and w are operands of the type T. U is any type, n a shift, and k a divisor.
 _OF_ANY_TYPE = (
@@ -59,6 +59,4 @@ def generate(seed):
     for slot in range(SLOTS):
         lines.append(_formula(random, types[0], "row0", f"integers[t, {slot}]"))
         lines.append(_formula(random, types[1], "row1", f"floats[t, {slot}]"))
-    described = [], [(each.name, "rows") for each in types], seed
-    head = "def kernel(inputs, arrays, integers, floats, constants: cl.Constant):"
-    return f"# {described}\n{PRELUDE}\n" + "\n    ".join([head, *lines]) + "\n"
+    return program(seed, [], [(each, "rows") for each in types], lines)

@@ -219,7 +219,7 @@ class Writer(Expressions):
         self.functions.append((name, [dtype for _, dtype in parameters], result))
         return [f"def {name}({', '.join(each for each, _ in parameters)}):", *_indented(body)]
 
-    def kernel(self, inputs, arrays):
+    def kernel_body(self, inputs, arrays):
         lines = ["t = cl.thread_index(0)"]
         self.variables.append(("t", int32))
         self.in_kernel = True
@@ -237,7 +237,7 @@ class Writer(Expressions):
         self.leave = lambda: "return"
         lines += [line for _ in range(self.random.randint(3, 6)) for line in self.statement(3)]
         lines += [self._kept(*variable) for variable in dict.fromkeys(self.variables[1:])]
-        return ["def kernel(inputs, arrays, integers, floats, constants: cl.Constant):", *_indented(lines)]
+        return lines
 
     def _filled(self, name, allocation):
         dtype, length = self.any_type(), self.random.randint(1, 5)
@@ -259,11 +259,16 @@ class Writer(Expressions):
         ]
 
 
+def program(seed, inputs, arrays, body, helpers=()):
+    described = [each.name for each in inputs], [(each.name, layout) for each, layout in arrays], seed
+    head = "def kernel(inputs, arrays, integers, floats, constants: cl.Constant):"
+    code = "\n".join([*helpers, head, *_indented(body)])
+    return f"# {described}\n{PRELUDE}\n{code}\n"
+
+
 def generate(seed):
     writer = Writer(randomness.Random(seed))
     helpers = [line for _ in range(writer.random.randrange(3)) for line in writer.function(2)]
     inputs = [*writer.types, writer.any_type()]
     arrays = [(writer.any_type(), writer.pick(LAYOUTS)) for _ in range(2)]
-    described = [each.name for each in inputs], [(each.name, layout) for each, layout in arrays], seed
-    code = "\n".join([*helpers, *writer.kernel(inputs, arrays)])
-    return f"# {described}\n{PRELUDE}\n{code}\n"
+    return program(seed, inputs, arrays, writer.kernel_body(inputs, arrays), helpers)

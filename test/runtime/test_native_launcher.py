@@ -222,6 +222,12 @@ def test_constants(both):
     assert both(kernel, [1]) == "refused"
 
 
+def test_none_and_flags_are_read_without_calling_python():
+    forms = pytest.importorskip("cudalang.runtime.native.forms")
+    walk = forms.Walk(forms.Constants(1), through_python=False)
+    assert [walk._constant(value).detail for value in (None, True, cl.float32)] == [None] * 3
+
+
 def test_tuples_dataclasses_and_defaults(both):
     @cl.kernel
     def kernel(job, last=5):

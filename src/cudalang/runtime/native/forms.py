@@ -93,7 +93,8 @@ class Walk:
             self.kept.append(sys.intern(value))
             return reader("equal_object", value, sys.intern)
         is_lambda = cls is FunctionType and value.__name__ == "<lambda>"
-        if cls is bool or (cls.__eq__ is object.__eq__ and not is_lambda):
+        is_unique = value is None or cls is bool  # from Python 3.12, None has an `__eq__` of its own
+        if is_unique or (cls.__eq__ is object.__eq__ and not is_lambda):
             self.kept.append(value)
             return reader("same_object", value)
         self.kept.append(self._constants.get(key := Constant(value)) or self._constants.put(key, object()))

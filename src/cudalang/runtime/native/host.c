@@ -314,47 +314,53 @@ static Register to_integer(double number, Register lowest, Register highest) {
     return isnan(number) ? 0 : number <= (double)lowest ? lowest : number >= (double)highest ? highest : (Register)number;
 }
 
-static inline Register wrapped(Register number, int width) {
+static __attribute__((noinline)) Register wrapped(Register number, int width) {
     if (width == -64) return (int64_t)number;
     if (width == TO_FLOAT32) return bits_of((float)real(number));
     int spare = 64 - abs(width);
     return width < 0 ? (Register)((int64_t)((uint64_t)number << spare) >> spare) : (uint64_t)number << spare >> spare;
 }
 
+/* It jumps from one instruction straight to the next, as `meets_requirements` does. */
 static PyObject *interpret(Run *run, const HostInstruction *first) {
-    Register *registers = run->registers;
+    static const void *const labels[] = {INSTRUCTIONS(AS_LABEL) HOST_INSTRUCTIONS(AS_LABEL)};
+    Register *registers = run->registers, value;
     PyObject *result = NULL;
-    for (const HostInstruction *next = first;;) {
-        const HostInstruction *it = next++;
-        if (it->opcode == DO_act) {
-            if (!act(run, it->a, registers + it->out, &result)) return result;
-            continue;
-        }
-        Register a = registers[it->a], b = registers[it->b], value;
-        switch (it->opcode) {
-        case DO_jump:
-            if (!a) next = first + it->out;
-            if (next <= it && PyErr_CheckSignals()) return NULL;
-            continue;
-        case DO_move: value = a; break;
-        case DO_float_add: value = bits_of(real(a) + real(b)); break;
-        case DO_float_sub: value = bits_of(real(a) - real(b)); break;
-        case DO_float_mul: value = bits_of(real(a) * real(b)); break;
-        case DO_float_div: value = bits_of(real(a) / real(b)); break;
-        case DO_float_eq: value = real(a) == real(b); break;
-        case DO_float_ne: value = real(a) != real(b); break;
-        case DO_float_lt: value = real(a) < real(b); break;
-        case DO_float_le: value = real(a) <= real(b); break;
-        case DO_float_gt: value = real(a) > real(b); break;
-        case DO_float_ge: value = real(a) >= real(b); break;
-        case DO_float_call: value = bits_of(((double (*)(double, double))(uintptr_t)registers[it->c])(real(a), real(b))); break;
-        case DO_from_integer: value = bits_of(a == (int64_t)a ? (double)(int64_t)a : (double)a); break;
-        case DO_to_integer: value = to_integer(real(a), b, registers[it->c]); break;
-        case DO_bit_length: value = a ? 64 - __builtin_clzll(a) : 0; break;
-        default: execute(it->opcode, a, b, registers + it->c, &value); /* what overflows keeps its low bits */
-        }
-        registers[it->out] = it->width ? wrapped(value, it->width) : value;
-    }
+    const HostInstruction *it = first;
+#define A registers[it->a]
+#define B registers[it->b]
+#define GO_TO(instruction) goto *labels[(it = (instruction))->opcode]
+#define GIVE(number) registers[it->out] = it->width ? wrapped(number, it->width) : (number); GO_TO(it + 1)
+#define AS_CASE(name) do_##name: execute(DO_##name, A, B, registers + it->c, &value); GIVE(value);
+    GO_TO(first);
+    INSTRUCTIONS(AS_CASE) /* what overflows keeps its low bits */
+do_act:
+    if (!act(run, it->a, registers + it->out, &result)) return result;
+    GO_TO(it + 1);
+do_jump:
+    if (A) GO_TO(it + 1);
+    if (first + it->out <= it && PyErr_CheckSignals()) return NULL;
+    GO_TO(first + it->out);
+do_move: GIVE(A);
+do_float_add: GIVE(bits_of(real(A) + real(B)));
+do_float_sub: GIVE(bits_of(real(A) - real(B)));
+do_float_mul: GIVE(bits_of(real(A) * real(B)));
+do_float_div: GIVE(bits_of(real(A) / real(B)));
+do_float_eq: GIVE(real(A) == real(B));
+do_float_ne: GIVE(real(A) != real(B));
+do_float_lt: GIVE(real(A) < real(B));
+do_float_le: GIVE(real(A) <= real(B));
+do_float_gt: GIVE(real(A) > real(B));
+do_float_ge: GIVE(real(A) >= real(B));
+do_float_call: GIVE(bits_of(((double (*)(double, double))(uintptr_t)registers[it->c])(real(A), real(B))));
+do_from_integer: GIVE(bits_of(A == (int64_t)A ? (double)(int64_t)A : (double)A));
+do_to_integer: GIVE(to_integer(real(A), B, registers[it->c]));
+do_bit_length: GIVE(A ? 64 - __builtin_clzll(A) : 0);
+#undef A
+#undef B
+#undef GO_TO
+#undef GIVE
+#undef AS_CASE
 }
 
 /* Whether autograd must hear of this call. Python then tells it, around a call that does not ask. */

@@ -28,6 +28,7 @@ enum { REVISION = 7 };
     X(python) X(launch) X(occupancy) X(allocate) X(return_anything) X(return_constant) X(return_array) X(return_arrays)
 #define ROLES(X) X(array) X(integer) X(number) X(constant)
 #define AS_ACTION(name) ACT_##name,
+#define AS_LABEL(name) &&do_##name,
 #define AS_ROLE(name) ROLE_##name,
 #define AS_STEP(name) STEP_##name,
 #define AS_INSTRUCTION(name) DO_##name,

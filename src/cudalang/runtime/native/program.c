@@ -206,10 +206,22 @@ bool meets_requirements(Reading *reading, PyObject *variant) {
     Register *registers = reading->registers;
     if (header->input_count != reading->register_count) return false;
     memcpy(registers + MAX_REGISTERS, header + 1, header->constant_count * sizeof(Constant));
-    for (Register *result = registers + reading->register_count; it < end; it++, result++)
-        if (!execute(it->opcode, registers[it->a], registers[it->b], registers + it->c, result) || (it->is_required && !*result))
-            return false;
-    return true;
+    /* Each instruction ends in its own jump to the next, which the processor predicts far better than one switch. */
+    static const void *const labels[] = {INSTRUCTIONS(AS_LABEL)};
+    Register *result = registers + reading->register_count;
+#define GO_ON()                   \
+    if (it == end) return true;   \
+    goto *labels[it->opcode]
+#define AS_CASE(name)                                                                                                    \
+    do_##name:                                                                                                           \
+    if (!execute(DO_##name, registers[it->a], registers[it->b], registers + it->c, result) || (it->is_required && !*result)) \
+        return false;                                                                                                    \
+    it++, result++;                                                                                                      \
+    GO_ON();
+    GO_ON();
+    INSTRUCTIONS(AS_CASE)
+#undef GO_ON
+#undef AS_CASE
 }
 
 bool run_program(Reading *reading, PyObject *variant) {

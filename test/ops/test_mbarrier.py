@@ -119,6 +119,27 @@ def test_cp_async_groups_and_zero_fill(size):
     np.testing.assert_array_equal(out, [x.reshape(4, size), np.tril(x.reshape(4, size), -1)])
 
 
+def test_cp_async_can_ignore_its_source_wherever_that_points():
+    def kernel(x, out):
+        t, tile = cl.thread_index(0), cl.shared_array(4, cl.int32)
+        cl.copy_async_global_to_shared(
+            tile.pointer(t), x.pointer() + t % 2 * 2**28 + t, 4, ignore_source=t % 2 == 1
+        )
+        cl.copy_async_commit_group()
+        cl.copy_async_wait_group(0)
+        out[t] = tile[t]
+
+    def with_both(x):
+        cl.copy_async_global_to_shared(
+            cl.shared_array(1, cl.int32).pointer(), x.pointer(), 4, source_bytes=2, ignore_source=True
+        )
+
+    run(kernel, np.arange(1, 5, dtype=np.int32), out := np.full(4, 99, np.int32), threads=4)
+    assert out.tolist() == [1, 0, 3, 0]
+    with pytest.raises(cl.InvalidValueError, match="not both"):
+        run(with_both, out)
+
+
 def test_cp_async_keeps_a_phase_open():
     def kernel(x, out):
         t, tile, mbar = cl.thread_index(0), cl.shared_array(32, cl.int32), new_mbarrier(32)

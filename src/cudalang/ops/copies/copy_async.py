@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 from cudalang.isa.rows import copy_async as rows
-from cudalang.ops.core.arguments import expect_constant_int, expect_flag, expect_in_range
+from cudalang.ops.core.arguments import expect_constant_int, expect_flag, expect_in_range, expect_predicate
 from cudalang.ops.core.builtin import builtin
 from cudalang.ops.core.emit import emit
 from cudalang.ops.sync.mbarrier import expect_mbarrier
 from cudalang.ops.values.pointer import Pointer
-from cudalang.ops.values.scalar import Integer
+from cudalang.ops.values.scalar import Integer, Scalar
 
 
 @builtin
 def copy_async_global_to_shared(
-    dst: Pointer, src: Pointer, bytes: int, *, source_bytes: Integer | None = None, cache_global: bool = False
+    dst: Pointer,
+    src: Pointer,
+    bytes: int,
+    *,
+    source_bytes: Integer | None = None,
+    ignore_source: Scalar | bool | None = None,
+    cache_global: bool = False,
 ) -> None:
     """Start a copy between addresses that are multiples of `bytes`.
 
-    With `source_bytes`, only that many are read and the rest are zeros. `cache_global` bypasses L1.
+    With `source_bytes`, only that many are read and the rest are zeros. If `ignore_source` is true, all are
+    zeros, which takes fewer instructions. `cache_global` bypasses L1.
     """
     size, partial = expect_constant_int(bytes, "bytes"), source_bytes is not None
     read = expect_in_range(source_bytes, "source_bytes", 0, size) if partial else None
     cache = "cg" if expect_flag(cache_global, "cache_global") else "ca"
-    emit(rows.COPY, dst, src, read, bytes=size, cache=cache, partial=partial)
+    ignores = None if ignore_source is None else expect_predicate(ignore_source, "ignore_source")
+    emit(
+        rows.COPY,
+        dst,
+        src,
+        read if partial else ignores,
+        bytes=size,
+        cache=cache,
+        partial=partial,
+        optional=ignores is not None,
+    )
 
 
 @builtin

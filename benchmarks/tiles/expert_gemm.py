@@ -1,4 +1,4 @@
-"""The experts' product beside an autotuned Triton kernel, and beside the tile matmul with no gather."""
+"""The experts' product beside an autotuned Triton kernel, and beside itself with nothing to gather."""
 
 import torch
 import triton
@@ -46,7 +46,7 @@ def case(count, n, k, expert_count):
         tokens[rows],
         cl.device_properties().multiprocessor_count,
     )
-    operands, plain = (tokens, rows, experts, weights, out), (gathered, weights[0], out, 256, 4, None)
+    operands, plain = (tokens, rows, experts, weights, out), (gathered, None, experts, weights, out, 256)
 
     def ours():
         cl.launch(None, blocks, None, example("expert_gemm")["expert_gemm"], (*operands, 256))
@@ -54,7 +54,7 @@ def case(count, n, k, expert_count):
 
     peers = {
         "Triton": lambda: in_triton[lambda meta: (len(experts) * n // meta["columns"],)](*operands, n, k),
-        "no gather": lambda: cl.launch(None, blocks, None, example("matmul")["matmul"], plain),
+        "no gather": lambda: cl.launch(None, blocks, None, example("expert_gemm")["expert_gemm"], plain),
     }
 
     def check():

@@ -72,7 +72,7 @@ def case(rows, width):
 
     def ours():
         sums.zero_()
-        cl.launch(None, 4 * sms, None, kernel, (*arrays, width))
+        cl.launch(None, 2 * sms, None, kernel, (*arrays, width))
 
     def with_triton():
         sums.zero_()

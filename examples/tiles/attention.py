@@ -16,11 +16,13 @@ def attention(q, k, v, out, dim: cl.Constant[int], causal: cl.Constant[bool]):
     k_tile, v_tile = tile.shared((KEYS, dim), k.dtype), tile.shared((KEYS, dim), v.dtype)
     scores, result = tile.fragment((QUERIES, KEYS), cl.float32), tile.fragment((QUERIES, dim), cl.float32)
     peak, total = tile.fragment(QUERIES, cl.float32), tile.fragment(QUERIES, cl.float32)
-    length, scale, per_head = k.shape[1], math.log2(math.e) / math.sqrt(dim), cl.cdiv(q.shape[1], QUERIES)
-    turns = cl.cdiv(len(q) * per_head - cl.block_index(0), cl.block_count(0))
-    for turn in tile.pipelined(turns, stages=2, warp_specialize=True):
-        head, row = divmod(turn * cl.block_count(0) + cl.block_index(0), per_head)
-        first = (per_head - 1 - row) * QUERIES  # the longest rows go first
+    length, per_head, blocks = k.shape[1], cl.cdiv(q.shape[1], QUERIES), cl.block_count(0)
+    run, tiles = 1 + causal, len(q) * per_head  # a causal block takes a long tile, and then a short one
+    for turn in tile.pipelined(
+        cl.cdiv(tiles - cl.block_index(0) * run, blocks * run) * run, stages=2, warp_specialize=True
+    ):
+        head, at = divmod((turn // run * blocks + cl.block_index(0)) * run + turn % run, per_head)
+        first = (at // 2 if at % 2 else per_head - 1 - at // 2) * QUERIES
         tile.copy(q, q_tile, origin=(head, first, 0))
         tile.clear(result)
         tile.clear(total)
@@ -29,18 +31,13 @@ def attention(q, k, v, out, dim: cl.Constant[int], causal: cl.Constant[bool]):
         for step in tile.pipelined(cl.cdiv(seen, KEYS), stages=2, warp_specialize=True):
             tile.copy(k, k_tile, origin=(head, step * KEYS, 0))
             tile.gemm(q_tile, k_tile.T, scores, clear_accum=True)
+            tile.copy(v, v_tile, origin=(head, step * KEYS, 0))
             if (step + 1) * KEYS > (min(length, first) if causal else length):
                 for i, j in tile.parallel(QUERIES, KEYS):
                     end = min(length, first + i + 1) if causal else length
                     scores[i, j] = scores[i, j] if j < end - step * KEYS else -math.inf
-            higher = cl.maximum(peak, tile.reduce(scores, "max", axis=1, propagate_nan=False) * scale)
-            weights = cl.exp2(scores * scale - higher[:, None], flush_to_zero=True)
-            fading, peak = cl.exp2(peak - higher, flush_to_zero=True), higher
-            total = total * fading + tile.reduce(weights, "add", axis=1)
-            result *= fading[:, None]
-            rounded = weights.astype(v.dtype)
-            tile.copy(v, v_tile, origin=(head, step * KEYS, 0))
-            tile.gemm(rounded, v_tile, result)
+            weights = tile.softmax_step(scores, peak, total, result, scale=dim**-0.5, dtype=v.dtype)
+            tile.gemm(weights, v_tile, result)
         tile.copy(result * cl.rcp(total, approx=True)[:, None], out_tile)
         tile.copy(out_tile, out, origin=(head, first, 0))
 

@@ -7,7 +7,7 @@ import numpy as np
 import cudalang as cl
 from cudalang import tile
 
-KEYS, QUERIES = 128, 64
+KEYS, QUERIES, LOG2_E = 128, 64, math.log2(math.e)
 
 
 @cl.kernel(thread_count=256)
@@ -23,7 +23,7 @@ def prepare(out, d_out, delta, dq_sums, dim: cl.Constant[int]):
 
 @cl.kernel(thread_count=256)
 def backward(q, k, v, d_out, lse, delta, dq_sums, dk, dv, dim: cl.Constant[int]):
-    head, first, scale = cl.block_index(1), cl.block_index(0) * KEYS, dim**-0.5
+    head, first = cl.block_index(2) * cl.block_count(0) + cl.block_index(0), cl.block_index(1) * KEYS
     k_tile, v_tile = (tile.shared((KEYS, dim), k.dtype) for _ in range(2))
     q_tile, do_tile = (tile.shared((QUERIES, dim), q.dtype) for _ in range(2))
     lse_tile, delta_tile = (tile.shared(QUERIES, cl.float32) for _ in range(2))
@@ -44,7 +44,7 @@ def backward(q, k, v, d_out, lse, delta, dq_sums, dk, dv, dim: cl.Constant[int])
         tile.gemm(k_tile, q_tile.T, scores, clear_accum=True)
         tile.gemm(v_tile, do_tile.T, dp, clear_accum=True)
         for i, j in tile.parallel(KEYS, QUERIES):
-            scores[i, j] = (scores[i, j] * scale - lse_tile[j]) * math.log2(math.e)
+            scores[i, j] = scores[i, j] * (dim**-0.5 * LOG2_E) - lse_tile[j] * LOG2_E
         if step < KEYS // QUERIES:
             for i, j in tile.parallel(KEYS, QUERIES):
                 scores[i, j] = scores[i, j] if first + i <= top + j else -math.inf
@@ -58,7 +58,7 @@ def backward(q, k, v, d_out, lse, delta, dq_sums, dk, dv, dim: cl.Constant[int])
         tile.gemm(ds, q_tile, dk_sum)
         tile.copy(dq, dq_tile)
         tile.copy(dq_tile, dq_sums, origin=(head, top, 0), reduce="add")
-    for sums, staged, result in ((dk_sum * scale, k_tile, dk), (dv_sum, v_tile, dv)):
+    for sums, staged, result in ((dk_sum * dim**-0.5, k_tile, dk), (dv_sum, v_tile, dv)):
         tile.copy(sums, staged)
         tile.copy(staged, result, origin=(head, first, 0))
 
@@ -75,7 +75,9 @@ def gradients(q, k, v, out, lse, d_out):
     """The arrays are (batch × heads, length, dim), and `lse` is the logarithm of each row's sum."""
     (heads, length, dim), (dq, dk, dv) = q.shape, [cl.empty_like(x) for x in (q, k, v)]
     delta, dq_sums = cl.empty_like(lse), cl.empty_like(q, dtype=cl.float32)
-    by_queries, by_keys = ((cl.cdiv(length, size), heads) for size in (QUERIES, KEYS))
+    together = min(heads & -heads, 4)  # heads, whose longest blocks all start first
+    by_queries = cl.cdiv(length, QUERIES), heads
+    by_keys = together, cl.cdiv(length, KEYS), heads // together
     cl.launch(None, by_queries, None, prepare, (out, d_out, delta, dq_sums, dim))
     cl.launch(None, by_keys, None, backward, (q, k, v, d_out, lse, delta, dq_sums, dk, dv, dim))
     cl.launch(None, by_queries, None, finish, (dq_sums, dq, dim))

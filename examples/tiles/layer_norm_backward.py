@@ -17,7 +17,7 @@ def loaded(source, shape):
     return result
 
 
-@cl.kernel(thread_count=128, min_blocks_per_sm=4)
+@cl.kernel(thread_count=128)
 def layer_norm_backward(dy, x, weight, mean, rstd, dx, dw, db, width: cl.Constant[int]):
     columns = cl.cdiv(width, 256) * 256  # TMA copies such rows. Past the width, it reads zeros
     shape = ROWS, columns
@@ -27,7 +27,7 @@ def layer_norm_backward(dy, x, weight, mean, rstd, dx, dw, db, width: cl.Constan
     dw_sum, db_sum = tile.fragment(columns, cl.float32), tile.fragment(columns, cl.float32)
     tile.clear(dw_sum)
     tile.clear(db_sum)
-    for step in tile.pipelined(cl.cdiv(cl.cdiv(x.shape[0], ROWS) - block, blocks), stages=3):
+    for step in tile.pipelined(cl.cdiv(cl.cdiv(x.shape[0], ROWS) - block, blocks), stages=4):
         top = (step * blocks + block) * ROWS
         tile.copy(dy, dy_tile, origin=(top, 0))
         tile.copy(x, x_tile, origin=(top, 0))
@@ -41,8 +41,10 @@ def layer_norm_backward(dy, x, weight, mean, rstd, dx, dw, db, width: cl.Constan
         slope = tile.reduce(gradient * normal, axis=1, keepdims=True) * (1 / width)
         shift = tile.reduce(gradient, axis=1, keepdims=True) * (1 / width)
         tile.copy((gradient - normal * slope - shift) * scale, dx, origin=(top, 0))
-    tile.copy(dw_sum, dw, reduce="add")
-    tile.copy(db_sum, db, reduce="add")
+    for sums, result in ((dw_sum, dw), (db_sum, db)):
+        staged = tile.shared(columns, cl.float32)  # TMA adds whole lines, where threads add 16 bytes
+        tile.copy(sums, staged)
+        tile.copy(staged, result, reduce="add")
 
 
 def main() -> None:

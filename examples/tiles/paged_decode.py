@@ -67,12 +67,19 @@ def paged_attention(q, keys, values, table, lengths):
     """`q` is (batch, key heads, up to 8 query heads, dim), and `keys` (pages, 16, key heads, dim)."""
     batch, heads, group, dim = q.shape
     shares = max(2 * cl.device_properties().multiprocessor_count // (batch * heads), 1)
-    parts, out = cl.empty_like(q, (shares, *q.shape), cl.float32), cl.empty_like(q)
-    peaks = cl.empty_like(parts, parts.shape[:-1])
-    cl.launch(
-        None, (shares, heads, batch), None, decode, (q, keys, values, table, lengths, parts, peaks, dim)
-    )
-    cl.launch(None, (group, heads, batch), dim, combine, (parts, peaks, out))
+    out, peaks = cl.empty_like(q), cl.empty_like(q, (shares, batch, heads, group), cl.float32)
+
+    def decode_to(parts):
+        cl.launch(
+            None, (shares, heads, batch), None, decode, (q, keys, values, table, lengths, parts, peaks, dim)
+        )
+        return parts
+
+    if shares == 1:
+        decode_to(cl.Array.from_parts(out.pointer(), (1, *q.shape)))
+    else:
+        parts = decode_to(cl.empty_like(q, (shares, *q.shape), cl.float32))
+        cl.launch(None, (group, heads, batch), dim, combine, (parts, peaks, out))
     return out
 
 

@@ -53,6 +53,29 @@ def test_fields_come_lowest_first(packed, shape, bits, dtype):
     assert_same_bits(out, unpacked(x, bits))
 
 
+@pytest.mark.parametrize(
+    ("packed", "shape", "bits", "dtype"),
+    [
+        (np.int32, (8, 8), 4, cl.bfloat16),
+        (np.uint32, (3, 4), 2, cl.float16),
+        (np.int32, (4,), 4, cl.float32),
+        (np.int32, (5, 12), 2, cl.int8),
+        (np.uint32, (64, 4), FP4, cl.bfloat16),
+    ],
+)
+def test_interleaved_fields_are_shared_by_four_words(packed, shape, bits, dtype):
+    def kernel(x, out):
+        tile.copy(tile.unpack(loaded(x, shape), bits, dtype, interleaved=True), out)
+
+    x, half = random_bits(shape, packed), 8 if bits == 2 else 4
+    fields = unpacked(x, bits).reshape(-1, 4, 2 * half)
+    expected = np.zeros((len(fields), 8 * half))
+    for word, field in np.ndindex(fields.shape[1:]):
+        expected[:, field % half * 8 + word * 2 + field // half] = fields[:, word, field]
+    launch(kernel, x, out := np.zeros(unpacked(x, bits).shape, dtypes.numpy_dtype(dtype)))
+    assert_same_bits(out, expected.reshape(out.shape))
+
+
 def test_the_two_fragments_may_have_layouts_that_do_not_match():
     by_columns = tile.Layout((8, 64), [(8, 0, 1), (8, 1, 1)], [(8, 1, 8)])
 
@@ -98,6 +121,8 @@ def test_weights_reach_a_product_without_conversions(packed, bits, columns, arch
         ("must hold integers", lambda f, n: tile.unpack(f * 0.5, 4, cl.float16)),
         ("not int64", lambda f, n: tile.unpack(f.astype(cl.int64), 4, cl.float16)),
         ("to a float type", lambda f, n: tile.unpack(f, FP4, cl.int8)),
+        ("words in fours", lambda f, n: tile.unpack(f[:, :6], 4, cl.float16, interleaved=True)),
+        ("words in fours", lambda f, n: tile.unpack(f.astype(cl.int16), 4, cl.float16, interleaved=True)),
         ("at least 8 bits", lambda f, n: tile.unpack(f, 4, FP4)),
     ],
 )

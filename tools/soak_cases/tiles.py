@@ -53,11 +53,9 @@ def tile_attention_backward(random: Random) -> Case:
 def tile_scaled_gemm(random: Random) -> Case:
     m, n, k = size(random, 4096), size(random, 4096, 8), size(random, 4096, 128)
     a, b = (normal(rows, k, dtype=torch.float8_e4m3fn) for rows in (m, n))
-    operands = a, b, torch.rand(m, k // 128), torch.rand(cl.cdiv(n, 128), k // 128)
-    kernel, blocks = (
-        example("scaled_gemm")["scaled_gemm"],
-        cl.device_properties().multiprocessor_count // 2 * 2,
-    )
+    a_scales = random.choice([torch.rand(m, k // 128), torch.rand(k // 128, m).T])
+    operands = a, b, a_scales, torch.rand(k // 128, cl.cdiv(n, 128))
+    kernel, blocks = example("scaled_gemm")["scaled_gemm"], cl.device_properties().multiprocessor_count
     return Case(
         f"{m} × {n} × {k}",
         lambda out: cl.launch(None, blocks, None, kernel, (*operands, out)),

@@ -8,6 +8,7 @@ from cudalang.tile.operations.elements import arange, clear, fill, print_layout
 from cudalang.tile.operations.products import Pending, gemm, tcgen05_gemm, wait
 from cudalang.tile.operations.reductions import reduce, scan
 from cudalang.tile.operations.selection import argmax, argmin, topk
+from cudalang.tile.operations.softmax import softmax_step
 from cudalang.tile.operations.unpacking import unpack
 from cudalang.tile.shared_tiles import SharedTile
 from cudalang.tile.values import Barrier, Fragment, TensorTile
@@ -34,6 +35,7 @@ __all__ = [
     "reduce",
     "scan",
     "shared",
+    "softmax_step",
     "tcgen05_gemm",
     "team",
     "tensor_memory",

@@ -10,13 +10,16 @@ from cudalang.tile.analysis import lifetimes
 from random_kernels.tiles import arguments, model
 from random_kernels.tiles.fragments import FragmentWriter
 from random_kernels.tiles.memory import MemoryWriter
+from random_kernels.tiles.products import ProductWriter
 from random_kernels.tiles.programs import SEEN, STARTS, Writer
 from support import run
 from support.source_text import module_from
 
+_WRITERS = {17: ProductWriter, 7: MemoryWriter, 5: FragmentWriter, 1: Writer}
+
 
 def generate(seed):
-    return (MemoryWriter if seed % 7 == 6 else FragmentWriter if seed % 5 == 4 else Writer)(seed).program()
+    return next(writer for every, writer in _WRITERS.items() if seed % every == every - 1)(seed).program()
 
 
 def _arguments(program, seed):

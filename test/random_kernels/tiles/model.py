@@ -74,10 +74,22 @@ def _topk(source, k):
     return np.take_along_axis(source, indices, 1), indices
 
 
-def _unpack(words, bits, dtype):
+def _unpack(words, bits, dtype, interleaved=False):
     """The words are `int32`."""
     fields, sign = words[..., None] >> np.arange(0, 32, bits), 1 << bits - 1
+    if interleaved:  # by row, four words, word, half and field
+        fields = fields.reshape(len(words), -1, 4, 2, 16 // bits).transpose(0, 1, 4, 2, 3)
     return ((fields + sign) % (2 * sign) - sign).reshape(len(words), -1)
+
+
+def _softmax_step(scores, peak, total, *sums, scale, dtype):
+    """For scores so far apart that the exponential of any difference is 0."""
+    higher = np.maximum(peak, (scores * scale).max(1))
+    weights, fading = (scores * scale == higher[:, None]).astype(np.int64), peak == higher
+    peak[...], total[...] = higher, total * fading + weights.sum(1)
+    for each in sums:
+        each *= fading[:, None]
+    return weights
 
 
 def _gemm(a, b, c, transpose_a=False, transpose_b=False, clear_accum=False, wait=True):
@@ -96,6 +108,7 @@ _TILE = SimpleNamespace(
     argmin=np.argmin,
     topk=_topk,
     unpack=_unpack,
+    softmax_step=_softmax_step,
     gemm=_gemm,
     wait=lambda pending: None,
     parallel=lambda *shape: itertools.product(*map(range, shape)),

@@ -2,14 +2,14 @@
 
 import pytest
 
-from cudalang.tile.analysis import hazards, lifetimes, overlap, wide_accesses
-from cudalang.tile.device import copies, padding, reductions, scans
+from cudalang.tile.analysis import hazards, lifetimes, overlap, split_barriers, wide_accesses
+from cudalang.tile.device import copies, padding, reductions, scans, softmax
 from cudalang.tile.lowering import parts
 from cudalang.tile.recording.buffers import Team
 from random_kernels.tiles.comparison import fault
 from support import ON_GPU
 
-SPAN = lifetimes.Span
+SPAN, SPLIT = lifetimes.Span, split_barriers.SplitBarrier
 
 
 def nothing(*arguments):
@@ -19,7 +19,7 @@ def nothing(*arguments):
 # Where each fault is planted, what takes that place, and the seed of a short program that shows it.
 PLANTED = {
     "arguments never overlap": (overlap, "assume_disjoint", lambda first, second: True, 1528),
-    "a loop's stores never overlap": (hazards.Hazards, "_keeps_to_a_grid", lambda self, store: True, 3155),
+    "a loop's stores never overlap": (hazards, "keeps_to_a_grid", lambda window, varies: True, 3155),
     "TMA stores are not ordered": (copies, "_wait_for_overlapping_stores", nothing, 1897),
     "padding counts as elements": (padding, "is_element", lambda *place: True, 648),
     "padding is summed": (reductions._IDENTITIES, "add", 1, 3466),
@@ -33,6 +33,14 @@ PLANTED = {
         2960,
     ),
     "a late store is not waited for": (copies, "finish_reading", Team.sync, 895),
+    "a warp's store is not waited for": (copies, "finish_reading", nothing, 577),
+    "a total's shares are not joined": (softmax, "joined", lambda team, total, layout: total, 118),
+    "a tile is handed back before it is read": (
+        split_barriers,
+        "SplitBarrier",
+        lambda tile, writer, reader: SPLIT(tile, writer, writer),
+        118,
+    ),
 }
 
 

@@ -17,11 +17,14 @@ from cudalang.tile.analysis.hazards import Hazards
 from cudalang.tile.analysis.inference import Inference
 from cudalang.tile.analysis.late_stores import find_late_stores
 from cudalang.tile.analysis.lifetimes import plan_pool
+from cudalang.tile.analysis.load_groups import group_loads
 from cudalang.tile.analysis.pending import PendingCheck
 from cudalang.tile.analysis.pipelining import Pipelining
 from cudalang.tile.analysis.product_order import find_pins, plan_turns, start_products_early
 from cudalang.tile.analysis.slicing import Structure
+from cudalang.tile.analysis.split_totals import split_totals
 from cudalang.tile.analysis.waits import Waits
+from cudalang.tile.analysis.warp_stores import find_warp_stores
 from cudalang.tile.recording import steps
 from cudalang.tile.recording.program import Program, is_parallel, step_of, team_of
 from cudalang.tile.shared_tiles import SharedTile
@@ -34,9 +37,10 @@ class Analysis:
         resolve_handles(function, tiles)
         mark_computed(function)
         share_scattered_reads(function, tiles)
-        self.steps = {op: step for op in function.body.walk() if (step := step_of(op)) is not None}
         self.barrier_ids = BarrierIds(function, tiles)
         self.inference = Inference(function, tiles)
+        split_totals(function, tiles)
+        self.steps = {op: step for op in function.body.walk() if (step := step_of(op)) is not None}
         PendingCheck(tiles).follow(function.body, set())
         self.asynchronous = {op for op in self.inference.products if self._may_keep_running(op)}
         start_products_early(function.body, self)
@@ -61,16 +65,22 @@ class Analysis:
             self.structure = Structure(function)
             self.divergence = Divergence(function, self.structure)
         self.late_stores = find_late_stores(self)
-        self.drains_before = {op for store in self.late_stores.values() for op in store.writers}
-        self.drains_after = {store.loop for store in self.late_stores.values()}
+        self.warp_stores = find_warp_stores(self)
+        self.warp_writers = {store.writer for store in self.warp_stores.values()}
+        by_block = [store for op, store in self.late_stores.items() if op not in self.warp_stores]
+        self.drains_before = {op for store in by_block for op in store.writers}
+        self.drains_after = {store.loop for store in by_block}
+        self.warps_drain_after = {x.loop for op, x in self.late_stores.items() if op in self.warp_stores}
         self.pool = plan_pool(self)
         teams = dict.fromkeys(team_of(op) for op in operations)
         self.hazards = {team: Hazards(function.body, team, self) for team in teams}
         if self.pool.handovers:
             self.hazards[tiles.block].before |= self.pool.handovers
+        self.split_barriers = [split for each in self.hazards.values() for split in each.splits]
+        self.awaited_loads = group_loads(self)
         self.turns = plan_turns(function.body, self)
         self.pins = find_pins(function.body, self)
-        self.own_barriers: dict[Operation, tuple[Any, Any]] = {}  # of operations that wait for themselves
+        self.own_barriers: dict[Operation, tuple[Any, Any]] = {}  # an mbarrier and a phase
         self.last_origins: dict[Operation, Any] = {}  # a local array for each TMA store that a loop repeats
 
     def _may_keep_running(self, op: Operation) -> bool:
@@ -87,6 +97,11 @@ class Analysis:
 
     def moves_fragments(self, op: Operation) -> bool:
         return bool(moves_at(op, self.tiles))
+
+    def is_lone_tma_load(self, op: Operation) -> bool:
+        """Whether it is a TMA load with neither a ring nor a barrier from the kernel."""
+        is_load = self.methods.get(op) == "tma" and isinstance(self.steps[op].destination, SharedTile)
+        return is_load and self.steps[op].barrier is None and op not in self.ring_of
 
     def is_repeated_tma_store(self, op: Operation) -> bool:
         is_store = self.methods.get(op) == "tma" and isinstance(self.steps[op].source, SharedTile)

@@ -9,8 +9,9 @@ from cudalang.ir import hir
 from cudalang.ir.nodes import Operation, Region
 from cudalang.isa.rows.barrier import BLOCK_REDUCE, BLOCK_SYNC
 from cudalang.tile.analysis.flow import Flow, jumps_out_of, nested_in
-from cudalang.tile.analysis.overlap import may_overlap, may_overlap_itself, spacing
+from cudalang.tile.analysis.overlap import keeps_to_a_grid, may_overlap
 from cudalang.tile.analysis.slicing import array_accesses, reduction_of, tile_at
+from cudalang.tile.analysis.split_barriers import SplitBarrier, split_barriers
 from cudalang.tile.analysis.thread_values import intrinsic_of
 from cudalang.tile.device.memory import Window
 from cudalang.tile.recording import steps
@@ -41,9 +42,17 @@ class Hazards(Flow[Access]):
 
     def __init__(self, body: Region, team: Team, analysis: Analysis) -> None:
         self._team, self._analysis = team, analysis
-        # These tiles need no barrier, since their pipelines order the accesses.
-        self._staged = {analysis.steps[op].destination.buffer for op in analysis.ring_of}
+        # These tiles need no barrier: a pipeline orders the accesses, or each warp keeps to its own part.
+        writers = *analysis.ring_of, *analysis.warp_writers
+        self._staged = {analysis.steps[op].destination.buffer for op in writers}
         self._numbers: dict[object, int] = {}
+        self.splits: list[SplitBarrier] = []
+        self._place(body)
+        if splits := split_barriers(analysis, team, self.before):
+            self.splits = splits
+            self._place(body)
+
+    def _place(self, body: Region) -> None:
         self.after: set[Operation] = set()
         known = None
         while known != len(self.after):  # a barrier after an operation may spare some that were put later
@@ -61,6 +70,8 @@ class Hazards(Flow[Access]):
                 facts = set()
             else:  # per-thread code may diverge, so no barrier goes inside it
                 facts = self._order(op, facts)
+                handed_back = [split.tile for split in self.splits if split.last_reader is op]
+                facts = {fact for fact in facts if fact.tile not in handed_back}
                 for jump in jumps_out_of(op):
                     self.jump(jump, facts)
 
@@ -109,18 +120,9 @@ class Hazards(Flow[Access]):
         if later.tile is not None:
             return True
         if earlier == later and later.holder and isinstance(step_of(later.holder), steps.Copy):
-            return self._analysis.methods[later.holder] != "tma" and not self._keeps_to_a_grid(later.holder)
+            window, varies = step_of(later.holder).destination, self._analysis.structure.can_vary
+            return self._analysis.methods[later.holder] != "tma" and not keeps_to_a_grid(window, varies)
         return may_overlap(earlier.array, later.array)
-
-    def _keeps_to_a_grid(self, store: Operation) -> bool:
-        """Whether two runs of a store miss each other or coincide, so that one thread writes each element."""
-        window, varies = step_of(store).destination, self._analysis.structure.can_vary
-        array, extents = window.array, dict(zip(window.axes, window.shape, strict=True))
-        if window.rows is not None or any(map(varies, (array._address, *array._extents, *array._steps))):
-            return False
-        gaps = [spacing(index.value, varies) for index in window.origin]
-        is_spaced = all(not 0 < gap < extents.get(axis, 1) for axis, gap in enumerate(gaps))
-        return is_spaced and not may_overlap_itself(array)
 
     def _accesses(self, holder: Operation) -> Iterator[Access]:
         team, is_whole = self._team, self._is_collective(holder)

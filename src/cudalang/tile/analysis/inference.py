@@ -155,12 +155,23 @@ class Inference:
             )
             members = [Member.of(step.source.buffer, index_map), _whole(step.result.buffer, is_written=True)]
             self.sites.append(Site(step.result.shape, team, op.location, members))
+        elif isinstance(step, steps.SoftmaxStep):
+            self._note_softmax(op, step, team)
         elif isinstance(step, steps.Read | steps.Write) and isinstance(step.tile, Fragment):
             self._note_element(op, step, loop)
         elif isinstance(step, steps.Copy):
             self._note_copy(op, step, team)
         elif type(step) is steps.Gemm:
             self._note_product(op, step, team)
+
+    def _note_softmax(self, op: Operation, step: steps.SoftmaxStep, team: Team) -> None:
+        if len({each.buffer for each in step.reads()}) < len(step.reads()):
+            message = "scores, peak, total and sums must be different fragments"
+            raise cl.InvalidValueError(message, location=op.location)
+        rows = [Member(each.buffer, (0,)) for each in (step.peak, step.total)]
+        for matrices in ((step.scores, step.weights), *zip(step.sums)):
+            members = [*(_whole(each.buffer, each is not step.scores) for each in matrices), *rows]
+            self.sites.append(Site(matrices[0].shape, team, op.location, members, converts=True))
 
     def _note_product(self, op: Operation, step: steps.Gemm, team: Team) -> None:
         product = self.products[op] = choose_product(step, team, self._chained)

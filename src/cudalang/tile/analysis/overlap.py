@@ -17,6 +17,7 @@ from cudalang.isa.instruction import Effects
 from cudalang.ops.core.host_expression import at_launch
 from cudalang.ops.core.launch_conditions import assume, assume_disjoint
 from cudalang.ops.values.array import name_of
+from cudalang.tile.device.memory import Window
 
 
 def may_overlap(first: Operation | None, second: Operation | None) -> bool:
@@ -107,7 +108,17 @@ def constant_difference(a: Value, b: Value) -> int | None:
     return None if any(total.values()) else constant
 
 
-def spacing(value: Value, varies: Callable[[Value], bool]) -> int:
+def keeps_to_a_grid(window: Window, varies: Callable[[Value], bool]) -> bool:
+    """Whether two runs of a store miss each other or coincide, so that one thread writes each element."""
+    array, extents = window.array, dict(zip(window.axes, window.shape, strict=True))
+    if window.rows is not None or any(map(varies, (array._address, *array._extents, *array._steps))):
+        return False
+    gaps = [_spacing(index.value, varies) for index in window.origin]
+    is_spaced = all(not 0 < gap < extents.get(axis, 1) for axis, gap in enumerate(gaps))
+    return is_spaced and not may_overlap_itself(array)
+
+
+def _spacing(value: Value, varies: Callable[[Value], bool]) -> int:
     """A number that divides the difference between any two results of an integer; 0 if it never changes."""
     terms = linear_terms(value).items()
     return math.gcd(*(factor * _own_spacing(term, varies) for term, factor in terms if term and varies(term)))
@@ -119,4 +130,4 @@ def _own_spacing(term: Value, varies: Callable[[Value], bool]) -> int:
         return term.multiple
     start, _, step = loop.control
     factors = (factor * (part.multiple if part else 1) for part, factor in linear_terms(step).items())
-    return math.gcd(spacing(start, varies), *factors)
+    return math.gcd(_spacing(start, varies), *factors)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 import cudalang as cl
 from cudalang import pipeline
@@ -20,7 +20,7 @@ from cudalang.tile.analysis.thread_values import intrinsic_of
 from cudalang.tile.device.memory import Window
 from cudalang.tile.device.products import Product
 from cudalang.tile.recording import steps
-from cudalang.tile.recording.buffers import WARP, WARPGROUP, Team, place
+from cudalang.tile.recording.buffers import OWN_THREAD, WARP, WARPGROUP, Buffer, Team, place
 from cudalang.tile.recording.program import step_of, team_of
 from cudalang.tile.shared_tiles import SharedTile
 
@@ -34,6 +34,7 @@ class Ring:
 
     loop: hir.For
     method: str
+    producers: Team
     copies: list[Operation]
     last_use: Operation  # in the copies' region: the stage is released after it
     early_exits: list[hir.Jump] = field(default_factory=list)  # or before these jumps
@@ -50,11 +51,8 @@ class Ring:
     def is_specialized(self) -> bool:
         return self.loop.specialized
 
-    def producers(self, block: Team) -> Team:
-        return Team(block.size, WARPGROUP, 0) if self.is_specialized else cast(Team, self.loop.team)
-
-    def agents(self, block: Team) -> tuple[Any, Any]:
-        consumers, threads = self.loop.team.size, self.producers(block).size
+    def agents(self) -> tuple[Any, Any]:
+        consumers, threads = self.loop.team.size, self.producers.size
         consumer: Any = pipeline.Warps(consumers // WARP)
         if self.only_wgmma_reads:
             consumer = pipeline.Wgmma(consumers // WARPGROUP)
@@ -77,6 +75,11 @@ def _is_load(op: Operation) -> bool:
     return isinstance(step.source, Window) and isinstance(step.destination, SharedTile)
 
 
+def _multicast_blocks() -> int:
+    cluster = current().function.bounds.block_in_cluster_count or (1,)
+    return math.prod(cluster) if current().supports(_FAST_MULTICAST) else 1
+
+
 def _addresses_read_by(op: Operation) -> list[Value]:
     return [window.array._address for window in step_of(op).reads()]
 
@@ -93,18 +96,39 @@ class Pipelining:
                 self._plan(loop, loop.regions[0])
         for ring in self.rings:
             self._finish(ring)
+        self._choose_producers([ring for ring in self.rings if ring.is_specialized])
+
+    def _choose_producers(self, specialized: list[Ring]) -> None:
+        """TMA gets a warp to itself. Beside busy tensor cores, a warp has too little time for both jobs."""
+        taken = WARP * any(ring.method == "tma" for ring in specialized)
+        for ring in specialized:
+            first = ring.loop.team.size
+            if ring.method != "tma":
+                ring.producers = Team(first + taken, WARPGROUP - taken, 0)
+            else:
+                ring.producers = Team(first, WARP, 0) if self.block_wide else OWN_THREAD
 
     def _plan(self, loop: hir.For, region: Region) -> None:
         ring = None
         for op in region.operations:
             if self._runs_ahead(op, loop, region):
-                if ring is None or ring.method != self._methods[op]:
-                    self.rings.append(ring := Ring(loop, self._methods[op], [], op))
+                if ring is None or not self._may_share_a_ring(ring.copies[0], op):
+                    self.rings.append(ring := Ring(loop, self._methods[op], team_of(loop), [], op))
                 ring.copies.append(op)
             elif op.regions or step_of(op) is not None:
                 ring = None
                 for inner in () if _is_pipelined(op) else op.regions:
                     self._plan(loop, inner)
+
+    def _may_share_a_ring(self, first: Operation, second: Operation) -> bool:
+        """In a cluster, threads that read a multicast ring need a slow fence to release it."""
+        tiles = [step_of(op).destination.buffer for op in (first, second)]
+        is_read_alike = _multicast_blocks() == 1 or len(set(map(self._only_wgmma_reads, tiles))) == 1
+        return self._methods[first] == self._methods[second] and is_read_alike
+
+    def _only_wgmma_reads(self, tile: Buffer) -> bool:
+        products = [self._products.get(use) for use in self._structure.readers[tile]]
+        return all(each is not None and each.instruction == "wgmma" for each in products)
 
     def _runs_ahead(self, op: Operation, loop: hir.For, region: Region) -> bool:
         if not _is_load(op):
@@ -175,13 +199,8 @@ class Pipelining:
         for op in siblings[siblings.index(first) : siblings.index(ring.last_use) + 1]:
             ring.early_exits += jumps_out_of(op)
         is_patched = any(step_of(op).source.fill is not None for op in ring.copies)
-        ring.only_wgmma_reads = (
-            bool(uses)
-            and not is_patched
-            and all(use in self._products and self._products[use].instruction == "wgmma" for use in uses)
-        )
-        cluster = current().function.bounds.block_in_cluster_count or (1,)
-        blocks = math.prod(cluster) if current().supports(_FAST_MULTICAST) else 1
+        ring.only_wgmma_reads = bool(uses) and not is_patched and all(map(self._only_wgmma_reads, tiles))
+        blocks = _multicast_blocks()
         for op, tile in zip(ring.copies, tiles, strict=True):
             tile.count = ring.loop.stages
             splits = blocks > 1 and step_of(op).destination._view().box_rows % (SWIZZLE_ROWS * blocks) == 0

@@ -70,6 +70,7 @@ class Turns(NamedTuple):
     """
 
     loop: hir.For
+    scope: Operation  # that loop or one around it, in which the turn keeps going round
     first: Operation  # the product with which a turn starts
     last: Operation  # and the one, in the next iteration, with which it ends
     barrier_ids: tuple[int, ...]  # at which each warpgroup waits for its turn
@@ -90,8 +91,17 @@ def plan_turns(body: Region, analysis: Analysis) -> list[Turns]:
         is_straight = analysis.structure.jumps[loop] == operations[-1:]
         if leading and trailing and products == leading + trailing and is_straight:
             ids = tuple(analysis.barrier_ids.spare() for _ in range(groups))
-            plans.append(Turns(loop, trailing[0], leading[-1], ids))
+            plans.append(Turns(loop, _outermost_loop(loop, analysis), trailing[0], leading[-1], ids))
     return plans
+
+
+def _outermost_loop(loop: Operation, analysis: Analysis) -> Operation:
+    """So that the first warpgroup can start the loop again while the last is still finishing it."""
+    outer = analysis.structure.parent.get(loop)
+    if not isinstance(outer, hir.Loop) or jumps_out_of(outer):
+        return loop
+    ends_kernel = any(isinstance(op, hir.Return) for op in nested_in(outer))
+    return loop if ends_kernel else _outermost_loop(outer, analysis)
 
 
 def _may_be_in_a_turn(op: Operation, analysis: Analysis) -> bool:

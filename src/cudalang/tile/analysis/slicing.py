@@ -11,7 +11,7 @@ import cudalang as cl
 from cudalang.dtypes import PointerDType
 from cudalang.ir import hir
 from cudalang.ir.context import current
-from cudalang.ir.dataflow import incoming_values
+from cudalang.ir.dataflow import incoming_values, reachable
 from cudalang.ir.nodes import Function, Operation, Value
 from cudalang.isa import libdevice
 from cudalang.isa.instruction import Effects, flat_operands
@@ -126,6 +126,20 @@ class Structure:
         ]
         return address.origin in used or None in used or any(may_overlap(address.origin, x) for x in used)
 
+    def invariant_sources(self, values: Iterable[Value], loop: Operation) -> list[Operation] | None:
+        """The operations in the loop that compute the values, in order; None if they cannot run before it."""
+
+        def is_inside(op: Operation | None) -> bool:
+            return op is not None and loop in (op, *self.ancestors(op))
+
+        needed = reachable(
+            values, lambda value: value.op.operands if value.op and is_inside(value.op) else ()
+        )
+        sources = {value.op for value in needed if value.op and is_inside(value.op)}
+        if any(op.regions or isinstance(op, hir.Tile) or op.effects is not Effects.NONE for op in sources):
+            return None
+        return [op for op in loop.regions[0].walk() if op in sources]
+
     def can_vary(self, value: Value) -> bool:
         """Whether it can differ from one iteration of a loop to another."""
         return value in self._varying
@@ -196,7 +210,9 @@ class Slice:
     def _can_repeat(self, op: Operation) -> bool:
         step = step_of(op)
         if step is not None:
-            if isinstance(step, steps.Gemm | steps.Reduce | steps.Scan | steps.Coordinates):
+            if isinstance(
+                step, steps.Gemm | steps.Reduce | steps.Scan | steps.SoftmaxStep | steps.Coordinates
+            ):
                 return False
             tiles = [tile for tile in step.tiles() if isinstance(tile, Fragment | Indexed | Window)]
             return all(map(self._is_private, tiles))

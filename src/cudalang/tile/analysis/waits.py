@@ -158,8 +158,11 @@ class Waits(Flow[_Running]):
         rings = [ring for ring in self._rings[product] if ring.loop is loop]
         is_straight = not jumps_out_of(loop) and all(structure.parent[x.copies[0]] is loop for x in rings)
         products = sum(each in self._rings for each in loop.body.operations)
-        least = 2 if products > 1 or not step_of(product).waits else _STAGES_TO_SPARE_ONE
-        return isinstance(op, hir.Continue) and is_straight and loop.stages >= least
+        if products > 1 or not step_of(product).waits:
+            can_spare_a_stage = loop.stages >= 2
+        else:  # threads take longer than TMA to refill one
+            can_spare_a_stage = loop.stages >= _STAGES_TO_SPARE_ONE and all(x.method == "tma" for x in rings)
+        return isinstance(op, hir.Continue) and is_straight and can_spare_a_stage
 
     def insert(self, body: Region) -> None:
         """Add the waits to the HIR, and move the release of each stage behind those that cover it."""

@@ -12,66 +12,35 @@ from cudalang.layouts.shared_tiles import CHUNK
 from cudalang.tile.device.memory import MAX_COORDINATE, SharedView, Window
 from cudalang.tile.recording.buffers import Team
 
-_UNROLLED_RUNS = 8
+UNROLLED_RUNS = 8
 
 
-def _for_each_run(
+def for_each_run(
     team: Team,
     shape: tuple[int, ...],
     run: int,
     action: Callable[[tuple[Any, ...]], None],
-    unroll: int = _UNROLLED_RUNS,
+    unroll: int = UNROLLED_RUNS,
 ) -> None:
     runs = math.prod(shape) // run
     for turn in cl.range(cl.cdiv(runs, team.size), unroll=unroll):
         if runs % team.size == 0 or turn * team.size + team.thread() < runs:
-            action(_place(team, shape, run, turn))
+            action(place_of_run(team, shape, run, turn))
 
 
-def _place(team: Team, shape: tuple[int, ...], run: int, turn: Any) -> tuple[Any, ...]:
-    row, column = divmod(turn * team.size + team.thread(), shape[-1] // run)
-    return (row, column * run) if len(shape) > 1 else ((turn * team.size + team.thread()) * run,)
+def place_of_run(team: Team, shape: tuple[int, ...], run: int, turn: Any) -> tuple[Any, ...]:
+    number, across = turn * team.size + team.thread(), shape[-1] // run
+    if len(shape) == 1:
+        return (number * run,)
+    if team.size % across:
+        return number // across, number % across * run
+    # So that a thread's addresses differ by constants.
+    return team.thread() // across + turn * (team.size // across), team.thread() % across * run
 
 
-def copy_by_threads(team: Team, source: Any, destination: Any, unroll: int = _UNROLLED_RUNS) -> None:
+def copy_by_threads(team: Team, source: Any, destination: Any, unroll: int = UNROLLED_RUNS) -> None:
     run = math.gcd(source.run, destination.run)
-    _for_each_run(
-        team, destination.shape, run, lambda at: destination.write(at, source.read(at, run)), unroll
-    )
-    destination.publish()
-
-
-def start_cp_async(team: Team, source: Window, destination: SharedView) -> None:
-    run, size = math.gcd(source.run, destination.run), source.dtype.itemsize
-
-    def start(at: tuple[Any, ...], line: Window = source) -> None:
-        starts_inside = line.contains(at, (1,))
-        remaining = line.array.shape[line.axes[-1]] - line.index(at)[line.axes[-1]]
-        address = cl.where(starts_inside, line.pointer(at), line.array.pointer())
-        valid = cl.where(starts_inside, min(remaining, run) * size, 0)
-        cl.copy_async_global_to_shared(
-            destination.pointer(at), address, run * size, source_bytes=valid, cache_global=run * size == CHUNK
-        )
-
-    if source.rows is None:
-        _for_each_run(team, source.shape, run, start)
-        return
-    runs = math.prod(source.shape) // run
-    turns = cl.cdiv(runs, team.size)
-    for first in cl.static_iter(range(0, turns, _UNROLLED_RUNS)):
-        places = [
-            _place(team, source.shape, run, turn) for turn in range(first, min(first + _UNROLLED_RUNS, turns))
-        ]
-        lines = [source.line(at) for at in places]  # all at once, so that their loads overlap
-        for at, line in zip(places, lines, strict=True):
-            if runs % team.size == 0 or at[0] < source.shape[0]:
-                start(at, line)
-
-
-def copy_with_cp_async(team: Team, source: Window, destination: SharedView) -> None:
-    start_cp_async(team, source, destination)
-    cl.copy_async_commit_group()
-    cl.copy_async_wait_group(0)
+    for_each_run(team, destination.shape, run, lambda at: destination.write(at, source.read(at, run)), unroll)
     destination.publish()
 
 
@@ -85,7 +54,7 @@ def fill_outside(team: Team, source: Window, tile: SharedView) -> None:
 
     if source.rows is not None or not source.is_whole():
         team.sync()  # other threads' copies have landed
-        _for_each_run(team, tile.shape, tile.run, replace)
+        for_each_run(team, tile.shape, tile.run, replace)
         tile.publish()
         team.sync()
 
@@ -154,6 +123,12 @@ def wait_for_next_phase(barrier: Any, phase: Any) -> None:
     phase[0] ^= 1
 
 
+def arrive_for_warp(barrier: Any) -> None:
+    cl.syncwarp()
+    if cl.lane_index() == 0:
+        cl.mbarrier_arrive(barrier)
+
+
 def _suits_tma_store(window: Window) -> Any:
     """Tell whether TMA can store here: it faults at a negative origin, and overruns unaligned row ends."""
     inner = window.axes[-1]
@@ -175,18 +150,19 @@ def _wait_for_overlapping_stores(window: Window, last_origin: Any) -> None:
 
 
 def store_with_tma(
-    team: Team, tile: SharedView, destination: Window, must_finish: bool, last_origin: Any, is_late: bool
+    team: Team, destination: Window, parts: Any, must_finish: bool, last_origin: Any, is_late: bool
 ) -> None:
-    """Store a tile with TMA if possible. Without `must_finish`, wait only until the tile has been read.
+    """Store the team's `parts` of a tile, each a view and its window, with TMA if possible.
 
-    With `is_late`, even that wait is left to `finish_reading`.
+    Without `must_finish`, wait only until they have been read. `is_late` leaves that to `finish_reading`.
     In a loop, the local array `last_origin` holds the previous origin, to order overlapping stores.
     """
     if not _suits_tma_store(destination):
         if last_origin is not None:
             cl.copy_async_bulk_wait_group(0)
             team.sync()
-        copy_by_threads(team, tile, destination, unroll=1)  # rare, so keep it short
+        for tile, window in parts:
+            copy_by_threads(team, tile, window, unroll=1)  # rare, so keep it short
         if last_origin is not None:
             cl.fence_proxy_bidirectional("ASYNC")
             team.sync()
@@ -195,10 +171,11 @@ def store_with_tma(
             cl.fence_proxy_bidirectional("ASYNC")
         elif last_origin is not None:
             _wait_for_overlapping_stores(destination, last_origin)
-        tensor_map, boxes = _boxes(destination, tile)
         reduction = destination.reduction and cl.BulkReduction(destination.reduction)
-        for address, corner in boxes:
-            cl.copy_async_bulk_tensor_shared_to_global(address, tensor_map, corner, reduction=reduction)
+        for tile, window in parts:
+            tensor_map, boxes = _boxes(window, tile)
+            for address, corner in boxes:
+                cl.copy_async_bulk_tensor_shared_to_global(address, tensor_map, corner, reduction=reduction)
         cl.copy_async_bulk_commit_group()
         if not is_late:
             cl.copy_async_bulk_wait_group(0, read=not must_finish)

@@ -160,13 +160,17 @@ class Window:
         """A window without `rows` that has the same row at `at`."""
         if self.rows is None:
             return self
-        is_listed = self.rows.contains(at[:1], (1,))
-        row = cl.where(is_listed, self.rows.pointer(at[:1]).load(mask=is_listed), -1)
-        row = cl.where((row >= 0) & (row < self.array.shape[self.axes[0]]), row, -1)  # now it fits
-        return self._at_row(row - at[0])
+        return self.at_row(self.rows.listed(at[0], self.array.shape[self.axes[0]]) - at[0])
+
+    def listed(self, place: Any, row_count: Any) -> Any:
+        """Read a number from a list of rows. It is -1 past the list's ends, or if there is no such row."""
+        is_inside = self.contains((place,), (1,))
+        row = cl.where(is_inside, self.pointer((place,)).load(mask=is_inside), -1)
+        return cl.where((row >= 0) & (row < row_count), row, -1)  # now it fits the array's indices
 
     @cl.static_def
-    def _at_row(self, row: Any) -> Window:
+    def at_row(self, row: Any) -> Window:
+        """The window without `rows` that starts at this row."""
         origin = tuple(x.dtype(row) if axis == self.axes[0] else x for axis, x in enumerate(self.origin))
         return dataclasses.replace(self, origin=origin, rows=None)
 
@@ -199,7 +203,7 @@ class Window:
             self.line(at).write(at, values)
         elif inside or self.contains(at, (len(values),)):
             self._store(at, values)
-        elif len(values) > 1:  # a run is aligned, so it can only be cut short at its end
+        elif len(values) > 1 and self.contains(at, (1,)):  # a run is aligned, so only its end can be cut off
             for step in cl.range(len(values) - 1, unroll=1):
                 if self.contains(moved(at, step), (1,)):
                     self._store(moved(at, step), cl.Vector(values[step]))

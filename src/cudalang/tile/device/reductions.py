@@ -43,6 +43,10 @@ class Level(NamedTuple):
     def is_lane_bit(self) -> bool:
         return self.size == 2 and WARP % (2 * self.place) == 0
 
+    @cl.static_def
+    def digit_of(self, thread: Any) -> Any:
+        return thread // self.place % self.size
+
 
 @cl.static_def
 def thread_levels(layout: Layout, axes: Sequence[int]) -> list[Level]:
@@ -58,20 +62,27 @@ def thread_levels(layout: Layout, axes: Sequence[int]) -> list[Level]:
 
 
 @cl.static_def
-def exchange(team: Team, values: Any, level: Level) -> list[Any]:
-    """Return the `values` of each thread that differs from this one only on the level."""
-    memory, thread = borrow(team, team.size * len(values), values.dtype), team.thread()
-    scratch = cl.Array.from_parts(memory, (team.size, len(values)))
+def exchange(team: Team, values: Any, level: Level, halvings: Sequence[Level] = ()) -> list[Any]:
+    """Return the `values` of each thread that differs from this one only on the level.
+
+    After `halvings`, lanes hold different parts of the values, and each gets all the parts back.
+    """
+    count, thread = len(values) << len(halvings), team.thread()
+    scratch = cl.Array.from_parts(borrow(team, team.size * count, values.dtype), (team.size, count))
+    holder = thread - sum(each.digit_of(thread) * each.place for each in halvings)
+    part = sum(each.digit_of(thread) * (count >> at) for at, each in enumerate(halvings, 1))
     team.sync()  # an earlier pass through here may still be reading
-    scratch.pointer(thread).store(values)
+    (scratch.pointer(holder) + part).store(values)
     team.sync()
-    first = thread - thread // level.place % level.size * level.place
-    others = [first + digit * level.place for digit in range(level.size)]
-    return [cl.Vector(scratch.pointer(other).load(count=len(values))) for other in others]
+    first = holder - level.digit_of(thread) * level.place
+    return [
+        cl.Vector(scratch.pointer(first + digit * level.place).load(count=count))
+        for digit in range(level.size)
+    ]
 
 
 @cl.static_def
-def _within_thread(
+def within_thread(
     team: Team, values: Any, layout: Layout, op: Any, propagate_nan: bool, kept: tuple[int, ...]
 ) -> Any:
     """Combine first the registers that are padding in the same threads, so one selection drops them."""
@@ -95,12 +106,27 @@ def reduce_registers(
     team: Team, values: Any, layout: Layout, op: Any, propagate_nan: bool, kept: tuple[int, ...]
 ) -> Any:
     """Reduce over all axes but `kept`. The result has the layout `layout.projected(kept)`."""
-    result = _within_thread(team, values, layout, op, propagate_nan, kept)
-    for level in cl.static_iter(
-        thread_levels(layout, [x for x in range(len(layout.shape)) if x not in kept])
-    ):
-        if level.is_lane_bit:
+    own = within_thread(team, values, layout, op, propagate_nan, kept)
+    return across_threads(team, own, layout, op, propagate_nan, kept)
+
+
+def across_threads(
+    team: Team, result: Any, layout: Layout, op: Any, propagate_nan: bool, kept: tuple[int, ...]
+) -> Any:
+    """Combine what `within_thread` gave each thread."""
+    levels = thread_levels(layout, [axis for axis in range(len(layout.shape)) if axis not in kept])
+    lane_bits = [level for level in levels if level.is_lane_bit]
+    # If shared memory will hand every thread all the results, two lanes can each take half of the work.
+    halvings = lane_bits[: (len(result) & -len(result)).bit_length() - 1] if lane_bits != levels else []
+    for at, level in cl.static_iter(enumerate(levels)):
+        if at < len(halvings):
+            is_upper, half = level.digit_of(team.thread()) == 1, len(result) // 2
+            lower, upper = result[:half], result[half:]
+            own, given = cl.where(is_upper, upper, lower), cl.where(is_upper, lower, upper)
+            result = _combine(op, propagate_nan, own, cl.shfl_xor_sync(given, level.place))
+        elif level.is_lane_bit:
             result = _combine(op, propagate_nan, result, cl.shfl_xor_sync(result, level.place))
         else:
-            result = _combine(op, propagate_nan, *exchange(team, result, level))
+            parts = exchange(team, result, level, halvings if at == len(lane_bits) else ())
+            result = _combine(op, propagate_nan, *parts)
     return result

@@ -7,7 +7,7 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.pipeline.ring import release_finished
-from cudalang.tile.device import copies
+from cudalang.tile.device import copies, cp_async
 from cudalang.tile.recording.buffers import Team
 
 PRODUCER, CONSUMER = 0, 1
@@ -29,14 +29,17 @@ def _advance(ring: Any, positions: Any, side: int) -> None:
 
 
 def produce(ring: Any, positions: Any, team: Team, method: str, loads: Any) -> None:
-    """Fill the next stage. Each of `loads` is (window, shared tile, number of blocks that share the load)."""
+    """Fill the next stage. Each of `loads` is a window, its tile, and two things for them.
+
+    Those are the number of blocks that share a TMA load, and the rows of a gather that are known already.
+    """
     if method != "tma" or team.elect():
         stage = ring.acquire(_state_of(ring, positions, PRODUCER))
-        for window, tile, shares in loads:
+        for window, tile, shares, known_rows in loads:
             if method == "tma":
                 copies.start_tma_load(window, tile, stage.barrier, shares)
             elif method == "cp_async":
-                copies.start_cp_async(team, window, tile)
+                cp_async.start(team, window, tile, known_rows)
             else:
                 copies.copy_by_threads(team, window, tile)
         ring.commit(stage)

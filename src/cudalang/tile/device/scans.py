@@ -64,7 +64,7 @@ class _Scan:
 
     def _across_threads(self, level: Level, values: Any) -> tuple[Any, Any]:
         """Return the total of the threads that come before this one on the level, and that of all."""
-        own = self.team.thread() // level.place % level.size
+        own = level.digit_of(self.team.thread())
         if level.is_lane_bit:
             other = cl.shfl_xor_sync(values, level.place)
             is_second = own == int(not self.reverse)

@@ -24,12 +24,12 @@ def give(team: Team, ids: tuple[int, ...]) -> None:
 
 
 def begin(team: Team, ids: tuple[int, ...]) -> None:
+    """Give the first warpgroup the turn."""
     if team.warp() // 4 == len(ids) - 1:
         give(team, ids)
-    take(team, ids)
 
 
 def end(team: Team, ids: tuple[int, ...]) -> None:
     """Leave no arrival behind."""
-    if team.warp() // 4 < len(ids) - 1:
-        give(team, ids)
+    if team.warp() // 4 == 0:
+        take(team, ids)

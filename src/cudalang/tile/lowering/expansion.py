@@ -26,6 +26,7 @@ from cudalang.tile.lowering.formulas import expand_arange
 from cudalang.tile.lowering.parts import expand_insert, is_in_every_thread, load_part, write_element
 from cudalang.tile.lowering.products import expand_finish, expand_gemm, expand_tcgen05_gemm
 from cudalang.tile.lowering.reductions import expand_reduce, expand_scan
+from cudalang.tile.lowering.softmax import expand_share_total, expand_softmax_step
 from cudalang.tile.recording import steps
 from cudalang.tile.recording.buffers import Team
 from cudalang.tile.shared_tiles import SharedTile
@@ -54,7 +55,7 @@ def _map(analysis: Analysis, op: Operation, step: steps.Map, team: Team) -> None
 def _unpack(analysis: Analysis, op: Operation, step: steps.Unpack, team: Team) -> None:
     layout = layout_of(step.result.buffer)
     words = load_part(team, step.source.buffer, layout, step.index_map)
-    options = step.bits, step.is_fp4, step.result.dtype
+    options = step.bits, step.is_fp4, step.is_interleaved, step.result.dtype
     store(step.result.buffer, run(unpacking.unpack_registers, team, words, layout, *options))
 
 
@@ -96,6 +97,8 @@ EXPANSIONS: dict[type, Callable[[Analysis, Operation, Any, Team], Sequence[Value
     steps.Copy: expand_copy,
     steps.Reduce: expand_reduce,
     steps.Scan: expand_scan,
+    steps.SoftmaxStep: expand_softmax_step,
+    steps.ShareTotal: expand_share_total,
     steps.Unpack: _unpack,
     steps.Gemm: expand_gemm,
     steps.Tcgen05Gemm: expand_tcgen05_gemm,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,14 +16,14 @@ from cudalang.tile.analysis.decisions import Analysis
 from cudalang.tile.analysis.handles import moves_at
 from cudalang.tile.analysis.pipelining import Ring
 from cudalang.tile.analysis.slicing import Slice, array_accesses, tile_at
-from cudalang.tile.device import copies, rings, turns as taking_turns
+from cudalang.tile.device import copies, cp_async, rings, turns
 from cudalang.tile.lowering.access import layout_of, load_as, run, store, view_of
 from cudalang.tile.lowering.copies import finish_load
 from cudalang.tile.lowering.expansion import EXPANSIONS
 from cudalang.tile.lowering.formulas import define_formula, defines_formula
 from cudalang.tile.recording import steps
-from cudalang.tile.recording.buffers import Buffer, Team
-from cudalang.tile.recording.program import is_handle, is_parallel, map_values, step_of, team_of
+from cudalang.tile.recording.buffers import OWN_WARP, Buffer, Team
+from cudalang.tile.recording.program import is_handle, is_parallel, map_values, step_of, team_of, values_in
 from cudalang.tile.shared_tiles import SharedTile
 
 
@@ -34,6 +35,7 @@ class Rewriter:
         self.values: dict[Value, Value] = dict(outer.values) if outer else {}
         self.clones: dict[Operation, Operation] = dict(outer.clones) if outer else {}
         self.stages: dict[Buffer, Any] = dict(outer.stages) if outer else {}  # of the tiles that rings fill
+        self.known_rows: dict[Operation, Any] = outer.known_rows if outer else {}  # of gathers
 
     def value(self, value: Value) -> Value:
         return self.values.get(value, value)
@@ -52,9 +54,7 @@ class Rewriter:
             check_arrays(op, self.value, analysis.divergence)
         self._release([ring for ring in consumed if op in ring.early_exits])
         self._move_fragments(op)
-        turns = [each for each in analysis.turns if each.loop is op and not self.part]
-        for each in turns:
-            run(taking_turns.begin, each.loop.team, each.barrier_ids)
+        self._pass_turns(op, (turns.begin, "scope"), (turns.take, "loop"))
         if op in analysis.ring_of:
             self._use_ring(analysis.ring_of[op], op)
         elif isinstance(op, hir.Tile):
@@ -65,13 +65,23 @@ class Rewriter:
             ParallelLoop(self, op).emit_all()
         else:
             self.clone(op)
-        for each in turns:
-            run(taking_turns.end, each.loop.team, each.barrier_ids)
+        self._pass_turns(op, (turns.give, "loop"), (turns.end, "scope"))
         for ring in (ring for ring in consumed if op in (ring.late_release, ring.last_release)):
             done = ring.loop.index if op is ring.late_release else ring.loop.control[1]
             run(rings.release_previous, ring.barriers, ring.positions, cl.Scalar(self.value(done)))
         self._release([ring for ring in consumed if op is ring.last_use])
+        for split in (each for each in analysis.split_barriers if op is each.last_reader):
+            run(copies.arrive_for_warp, analysis.own_barriers[split.writer][0])
+        if op in analysis.warps_drain_after and not self.part:
+            run(copies.finish_reading, OWN_WARP)
         self._meet({team: op in each.after for team, each in hazards.items()}, op in analysis.drains_after)
+
+    def _pass_turns(self, op: Operation, *actions: tuple[Callable[..., None], str]) -> None:
+        """Emit each action for the turns that have `op` in the field that it names."""
+        for action, field in () if self.part else actions:
+            for each in self.analysis.turns:
+                if getattr(each, field) is op:
+                    run(action, each.loop.team, each.barrier_ids)
 
     def _meet(self, needs_barrier: dict[Team, bool], drains: bool) -> None:
         """With `drains`, the block's barrier also waits until its late stores have read their tiles."""
@@ -141,6 +151,10 @@ class Rewriter:
         operands = [*map(self.value, op.control), *self._passed(op.operands[op.control_count :], carried)]
         consumed = [] if self.part else self.analysis.rings
         prefetched = [ring for ring in consumed if ring.loop is op and not ring.is_specialized]
+        for ring in self.analysis.rings:
+            is_ours = self.part and ring.copies[0] in self.part.operations
+            if ring.loop is op and (is_ours if ring.is_specialized else not self.part):
+                self._look_up_rows(ring)
         ahead = prefetched[0].loop.stages - 1 if prefetched else 0
         for iteration in range(ahead):
             self._prefetch(op, prefetched, build.constant(iteration, operands[1].dtype))
@@ -160,9 +174,25 @@ class Rewriter:
             if ring.shares:  # a block may not exit while its peers can still release stages to it
                 self.as_producer(rings.finish_producing, ring)
 
+    def _look_up_rows(self, ring: Ring) -> None:
+        """Read a gather's rows before its loop. Inside, each load would queue behind the copies in flight."""
+        for copy in ring.copies:
+            source, tile = step_of(copy).source, step_of(copy).destination
+            if ring.method != "cp_async" or source.rows is None:
+                continue
+            listed = source.rows, source.array.shape[source.axes[0]]
+            if (
+                needed := self.analysis.structure.invariant_sources(values_in(listed), ring.loop)
+            ) is not None:
+                early = Rewriter(self.analysis, self.part, self)
+                for op in needed:
+                    early.clone(op)
+                runs = source.shape, math.gcd(source.run, tile._view().run)
+                rows = map_values(listed, early.value)
+                self.known_rows[copy] = run(cp_async.look_up_rows, ring.producers, *rows, *runs)
+
     def as_producer(self, function: Callable[..., None], ring: Ring, *arguments: Any) -> None:
-        team = ring.producers(self.analysis.tiles.block)
-        run(function, ring.barriers, ring.positions, team, ring.method, *arguments)
+        run(function, ring.barriers, ring.positions, ring.producers, ring.method, *arguments)
 
     def _prefetch(self, loop: Operation, filled: list[Ring], index: Value) -> None:
         """Emit the copies of iteration `index`, if the loop has one, and what they depend on."""
@@ -196,7 +226,9 @@ class Rewriter:
         described = []
         for copy, load in zip(ring.copies, loads, strict=True):
             source, destination = map_values(load.source, self.value), replace(load.destination, index=stage)
-            described.append((source, view_of(destination), ring.shares.get(copy, 1)))
+            described.append(
+                (source, view_of(destination), ring.shares.get(copy, 1), self.known_rows.get(copy, ()))
+            )
         self.as_producer(rings.produce, ring, described)
 
     def _release(self, finished: list[Ring]) -> None:

@@ -30,6 +30,12 @@ class Reason(NamedTuple):
         return f"{self.why} ({place(self.location)})"
 
 
+@cl.static_def
+def _warp_in_block() -> Any:
+    tiles: Any = current().function.tiles
+    return tiles.warp()
+
+
 class Team(NamedTuple):
     """The consecutive threads that execute a tile operation together."""
 
@@ -45,7 +51,7 @@ class Team(NamedTuple):
         return (cl.linear_thread_index() - self.first) % self.size  # tells the compiler its range
 
     def warp(self) -> Any:
-        return cl.warp_index(uniform=True) - self.first // WARP
+        return _warp_in_block() - self.first // WARP
 
     def elect(self) -> Any:
         if cl.current_target().major < 9:
@@ -54,6 +60,23 @@ class Team(NamedTuple):
 
     def sync(self) -> None:
         cl.barrier_sync_block(self.size, self.barrier_id, aligned=True)
+
+
+class _OwnWarp(Team):
+    def elect(self) -> Any:
+        return cl.elect_sync()
+
+    def sync(self) -> None:
+        cl.syncwarp()
+
+
+class _OwnThread(Team):
+    def elect(self) -> Any:
+        return True
+
+
+OWN_THREAD = _OwnThread(0, 1, 0)  # for code that one thread has been elected to run
+OWN_WARP = _OwnWarp(0, WARP, 0)  # the team of whichever warp runs the code
 
 
 @dataclass(eq=False)

@@ -33,7 +33,17 @@ class Program:
         self._teams: dict[Region, Team] = {}
         self.buffers: list[Buffer] = []
         self.scratch: dict[Team, Any] = {}  # a pointer to each team's, once memory is allocated
+        self.prologue: list[Operation] = []  # goes before all else that lowering emits
+        self._warp: Any = None
         self.fragments: dict[Value, FragmentBuffer] = {}  # by the handle that variables carry
+
+    def warp(self) -> Any:
+        """The warp's index in the block. It is read once, since a shuffle in a loop delays the products."""
+        if self._warp is None:
+            with current().inside(Region()) as region:
+                self._warp = cl.warp_index(uniform=True)
+            self.prologue += region.operations
+        return self._warp
 
     def describe_largest(self) -> str | None:
         """Name the fragment that takes the most registers, for a warning of spills."""

@@ -148,10 +148,44 @@ class Scan(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class SoftmaxStep(Step):
+    scores: Any
+    scale: Any
+    peak: Any
+    total: Any
+    sums: tuple[Any, ...]
+    weights: Any
+    is_split: bool = False  # whether each thread of a row has its own share of the total
+
+    def reads(self) -> tuple[Any, ...]:
+        return (self.scores, self.peak, self.total, *self.sums)
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.weights, self.peak, self.total, *self.sums)
+
+
+@dataclass(frozen=True, eq=False)
+class ShareTotal(Step):
+    """Splits a softmax's total among a row's threads, or joins their shares. The compiler adds these."""
+
+    holds_values = False  # its tile only names a buffer
+    total: Any
+    layout: Any  # of the scores
+    joins: bool
+
+    def reads(self) -> tuple[Any, ...]:
+        return (self.total,)
+
+    def writes(self) -> tuple[Any, ...]:
+        return (self.total,)
+
+
+@dataclass(frozen=True, eq=False)
 class Unpack(Step):
     source: Any
     bits: int
     is_fp4: bool
+    is_interleaved: bool
     result: Any
 
     @property
@@ -159,7 +193,10 @@ class Unpack(Step):
         """Map the source to the result."""
         *rows, columns = whole(self.result.shape)
         count = self.source.dtype.bitwidth // self.bits
-        return (*rows, columns._replace(indices=tuple(index // count for index in columns.indices)))
+        words = [
+            x // (4 * count) * 4 + x // 2 % 4 if self.is_interleaved else x // count for x in columns.indices
+        ]
+        return (*rows, columns._replace(indices=tuple(words)))
 
     def reads(self) -> tuple[Any, ...]:
         return (self.source,)

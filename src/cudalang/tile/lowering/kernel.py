@@ -172,6 +172,9 @@ def _allocate_tensor_memory(analysis: Analysis) -> Callable[[], None]:
     buffers = [buffer for buffer in analysis.tiles.buffers if isinstance(buffer, TensorBuffer)]
     if not buffers:
         return lambda: None
+    bounds = ctx.function.bounds
+    if not bounds.max_registers_per_thread:  # or ptxas may spill, to fit more blocks than tensor memory does
+        bounds.min_blocks_per_sm = bounds.min_blocks_per_sm or 1
     needed, ctx.location = sum(buffer.count * buffer.columns for buffer in buffers), buffers[-1].location
     if needed > _MAX_TENSOR_COLUMNS:
         raise cl.InvalidValueError(

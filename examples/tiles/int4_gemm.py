@@ -51,6 +51,7 @@ def clear(out):
 
 @cl.host_entry
 def product(x, packed, scales):
+    assert len(x) <= TOKENS
     out, tiles = cl.empty_like(x, (len(x), scales.shape[1]), cl.float32), cl.cdiv(scales.shape[1], OUTPUTS)
     parts = max(4 * cl.device_properties().multiprocessor_count // tiles, 1)  # an SM holds four blocks
     overlaps = cl.get_compute_capability() >= (9, 0)

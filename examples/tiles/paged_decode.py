@@ -66,6 +66,7 @@ def combine(parts, peaks, out):
 def paged_attention(q, keys, values, table, lengths):
     """`q` is (batch, key heads, up to 8 query heads, dim), and `keys` (pages, 16, key heads, dim)."""
     batch, heads, group, dim = q.shape
+    assert group <= GROUP
     shares = max(2 * cl.device_properties().multiprocessor_count // (batch * heads), 1)
     out, peaks = cl.empty_like(q), cl.empty_like(q, (shares, batch, heads, group), cl.float32)
 

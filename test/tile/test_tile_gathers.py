@@ -52,6 +52,34 @@ def test_rows_are_gathered(kind, rows_kind, width, fill, index_type, arch):
     assert_array_equal(out, expected[2:, 8:32])
 
 
+@pytest.mark.parametrize("specialized", [False, True])
+@pytest.mark.parametrize(("height", "moves"), [(16, True), (16, False), (320, True), (320, False)])
+def test_a_pipelined_gather_may_have_other_rows_in_each_iteration(height, moves, specialized):
+    def kernel(x, rows, out):
+        t = tile.shared((height, 64), x.dtype)
+        for step in tile.pipelined(3, warp_specialize=specialized):
+            tile.copy(x, t, origin=(step * height if moves else 0, 8 * step), rows=rows)
+            tile.copy(t, out, origin=(step, 0, 0))
+
+    x, rows = numbers((50, 80), np.float16), abs(numbers(3 * height, limit=49))
+    launch(kernel, x, rows, out := np.zeros((3, height, 64), np.float16))
+    assert_array_equal(out, [x[rows[at * height * moves :][:height], 8 * at :][:, :64] for at in range(3)])
+
+
+@pytest.mark.parametrize("kind", ["shared", "fragment"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int16])
+def test_the_rows_of_a_vector_are_its_elements(kind, dtype):
+    def kernel(x, rows, gathered, scattered):
+        t = held(kind, 256, x.dtype)
+        tile.copy(x, t, origin=0, rows=rows)
+        tile.copy(t, gathered)
+        tile.copy(t, scattered, origin=0, rows=rows)
+
+    x, rows = numbers(256, dtype), np.random.default_rng(0).permutation(256)
+    launch(kernel, x, rows, gathered := np.zeros_like(x), scattered := np.zeros_like(x))
+    assert_array_equal([gathered, scattered], [x[rows], x])
+
+
 @pytest.mark.parametrize("kind", ["shared", "fragment"])
 @pytest.mark.parametrize("reduce", [None, "add"])
 def test_rows_are_scattered(kind, reduce):

@@ -210,3 +210,21 @@ def test_misuse_is_an_error_on_every_target(arch, misuse, message, at):
 
     with refused(cl.TypeCheckingError, message, at=at):
         ptx_of(kernel, True, threads=128, arch=arch)
+
+
+@pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning")
+def test_a_product_that_outlasts_a_loop_of_no_iterations_stays_asynchronous():
+    def kernel(q, keys, out):
+        q_tile, k_tile = tile.shared((128, 64), q.dtype), tile.shared((64, 64), q.dtype)
+        scores, result = (tile.fragment((128, 64), cl.float32) for _ in range(2))
+        peak, total = (tile.fragment(128, cl.float32) for _ in range(2))
+        tile.copy(q, q_tile, origin=(0, 0))
+        for each in result, peak, total:
+            tile.clear(each)
+        for k in tile.pipelined(len(keys) // 64, warp_specialize=True):
+            tile.copy(keys, k_tile, origin=(64 * k, 0))
+            tile.gemm(q_tile, k_tile.T, scores, clear_accum=True)
+            tile.gemm(tile.softmax_step(scores, peak, total, result, dtype=q.dtype), k_tile, result)
+        tile.copy(result, out, origin=(0, 0))
+
+    assert events(kernel, *np.zeros((3, 128, 64), np.float16), threads=256).count("P") == 2

@@ -17,7 +17,7 @@ _FEWER_VALUES = (
 # By a phrase of ptxas's note; the first that matches counts.
 _WAYS_OUT = {
     "'setmaxnreg' ignored": "Fix the kernel's thread_count, and leave out print, assert and checked=True",
-    "call": "Leave out print, assert and checked=True, which call functions",
+    "call": "Leave out print, assert and checked=True, which call functions, and give tile copies an origin=",
     "insufficient register": _FEWER_VALUES,
     "divergent path": "Run the fence, the products and the commit with no branch between them",
     "registers": "Leave a wgmma's registers alone from its fence until the wait that releases them",

@@ -59,8 +59,11 @@ class Analysis:
         pipelining = Pipelining(self.structure, self.methods, self.inference.products)
         self.rings, self.block_wide = pipelining.rings, pipelining.block_wide
         self.ring_of = {op: ring for ring in self.rings for op in ring.copies}
+        self.first_sums: dict[Operation, list[Any]] = {}
         if self.asynchronous:
-            Waits(function.body, self).insert(function.body)
+            waits = Waits(function.body, self)
+            self.first_sums = waits.first_sums()
+            waits.insert(function.body)
             self.steps = {op: step for op in function.body.walk() if (step := step_of(op)) is not None}
             self.structure = Structure(function)
             self.divergence = Divergence(function, self.structure)

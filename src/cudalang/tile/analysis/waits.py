@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cudalang.ir import hir
@@ -57,6 +58,9 @@ class Waits(Flow[_Running]):
         self._pending: dict[Operation, int] = {}  # how many products the wait before it leaves running
         self._finished: dict[Operation, set[_Running]] = {}
         self._released: dict[Operation, set[Buffer]] = {}
+        self._entering: dict[Operation, set[Buffer]] = defaultdict(
+            set
+        )  # accumulators in use as a loop starts
         self._confined: set[Operation] = set()  # the products that must finish in their own iteration
         known = None
         while known != self._pending:
@@ -77,6 +81,7 @@ class Waits(Flow[_Running]):
                 laps = {op.target} if isinstance(op, hir.Continue) else set()
                 self.jump(op, {fact._replace(laps=fact.laps | laps) for fact in facts})
             elif is_entered:
+                self._entering[op].update(map(_accumulator, facts))
                 facts = self.through(op, facts)
             elif op in self._analysis.asynchronous:
                 older = {fact._replace(newer=min(fact.newer + 1, MAX_PENDING_GROUPS)) for fact in facts}
@@ -175,6 +180,21 @@ class Waits(Flow[_Running]):
             region.operations = [x for op in region.operations for x in (waits.get(op), op) if x is not None]
         for ring in self._analysis.rings:
             self._delay_release(ring, waits)
+
+    def first_sums(self) -> dict[Operation, list[Buffer]]:
+        """For each loop that a product outlasts, the accumulators that start from values in registers.
+
+        They must be set before the loop. libNVVM would set them again on the path that skips it, and ptxas
+        makes every product synchronous if that path meets the running product's before the wait.
+        """
+        found: dict[Operation, dict[Buffer, None]] = defaultdict(dict)
+        for op, facts in self._finished.items():
+            for fact in facts:
+                for loop in fact.laps.difference(self._structure.ancestors(op)):
+                    if _accumulator(fact) not in self._entering[loop]:
+                        found[loop][_accumulator(fact)] = None
+        order = self._analysis.tiles.buffers.index
+        return {loop: sorted(sums, key=order) for loop, sums in found.items()}
 
     def _new_wait(self, op: Operation, products: list[Operation]) -> Operation:
         gemms = [step_of(product) for product in products]

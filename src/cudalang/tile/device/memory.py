@@ -134,7 +134,7 @@ class Window:
     def aligned_run(self) -> int:
         """Return how many elements one access can move, given the known alignment of array and origin."""
         inner, array = self.axes[-1], self.array
-        if array._steps[inner].constant != 1:
+        if array._steps[inner].constant != 1 or (self.rows is not None and len(self.axes) == 1):
             return 1
         others = [step.multiple for axis, step in enumerate(array._steps) if axis != inner]
         in_elements = min(array._address.multiple, CHUNK) // array.dtype.itemsize

@@ -10,6 +10,7 @@ import cudalang as cl
 from cudalang.layouts.fragments import Layout
 from cudalang.layouts.mma import HALVES, MMA_SHAPES, MmaShape
 from cudalang.layouts.shared_tiles import SWIZZLE_ROWS, Panels
+from cudalang.ops.tensor_cores.wgmma import pin
 from cudalang.tile.device.memory import SharedView
 from cudalang.tile.recording.buffers import WARP, WARPGROUP, Team
 
@@ -167,6 +168,12 @@ def compute_now(values: Any) -> None:
         is_single = values.dtype is cl.float32
         for word in values if is_single else values.reinterpret_as_vector(cl.uint32, size // 32):
             cl.inline_ptx("", ("f" if is_single else "r", word))
+
+
+@cl.static_def
+def set_now(values: Any) -> Any:
+    """Pass an accumulator's values through an empty instruction, so that libNVVM no longer knows them."""
+    return cl.Vector.of([pin("tie", [each])[0] for each in values.elements])
 
 
 def finish_wgmma(running: int, accumulators: list[Any]) -> Any:

@@ -16,8 +16,8 @@ from cudalang.tile.analysis.decisions import Analysis
 from cudalang.tile.analysis.handles import moves_at
 from cudalang.tile.analysis.pipelining import Ring
 from cudalang.tile.analysis.slicing import Slice, array_accesses, tile_at
-from cudalang.tile.device import copies, cp_async, rings, turns
-from cudalang.tile.lowering.access import layout_of, load_as, run, store, view_of
+from cudalang.tile.device import copies, cp_async, products, rings, turns
+from cudalang.tile.lowering.access import layout_of, load, load_as, run, store, view_of
 from cudalang.tile.lowering.copies import finish_load
 from cudalang.tile.lowering.expansion import EXPANSIONS
 from cudalang.tile.lowering.formulas import define_formula, defines_formula
@@ -54,6 +54,8 @@ class Rewriter:
             check_arrays(op, self.value, analysis.divergence)
         self._release([ring for ring in consumed if op in ring.early_exits])
         self._move_fragments(op)
+        for sums in () if self.part else analysis.first_sums.get(op, ()):
+            store(sums, products.set_now(load(sums)))
         self._pass_turns(op, (turns.begin, "scope"), (turns.take, "loop"))
         if op in analysis.ring_of:
             self._use_ring(analysis.ring_of[op], op)
@@ -224,10 +226,10 @@ class Rewriter:
             return
         stage = ring.positions[rings.PRODUCER, 0]
         described = []
-        for copy, load in zip(ring.copies, loads, strict=True):
-            source, destination = map_values(load.source, self.value), replace(load.destination, index=stage)
+        for copy, step in zip(ring.copies, loads, strict=True):
+            source, destination = map_values(step.source, self.value), replace(step.destination, index=stage)
             described.append(
-                (source, view_of(destination), ring.shares.get(copy, 1), self.known_rows.get(copy, ()))
+                (source, view_of(destination), ring.shares.get(copy, 1), self.known_rows.get(copy))
             )
         self.as_producer(rings.produce, ring, described)
 

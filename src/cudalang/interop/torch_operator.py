@@ -114,7 +114,7 @@ def torch_op(
             allow_direct_calls(operator, allocate, body, functools.partial(_hand_over, operator))
         # It is pickled and copied by name, as a function is.
         vars(operator).update(__module__=allocate.__module__, __reduce_ex__=lambda _: allocate.__qualname__)
-        _add_to_cache_key(torch.compiler.config, (operator_name, mutated), [allocate, backward])
+        add_to_cache_key(torch.compiler.config, (operator_name, mutated), [allocate, backward])
         return operator
 
     return decorate
@@ -144,7 +144,7 @@ def _refuse_replaced(name: str, /, *_: object, **__: object) -> NoReturn:
     )
 
 
-def _add_to_cache_key(config: Any, facts: object, functions: Sequence[Any]) -> None:
+def add_to_cache_key(config: Any, facts: object, functions: Sequence[Any]) -> None:
     """Add a digest of `functions` to torch.compile's cache key, which has only the operator's name."""
     dependencies, parts = Dependencies(), list(functions)
     for each in parts:

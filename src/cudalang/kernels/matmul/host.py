@@ -12,6 +12,7 @@ from cudalang.kernels.matmul import mma
 from cudalang.kernels.matmul.epilogue import bind_epilogue, takes_coordinates
 from cudalang.kernels.matmul.tiling import choose_tiling, count_tiles
 from cudalang.kernels.matmul.wgmma import gemm
+from cudalang.kernels.routing import library_function
 from cudalang.layouts.mma import FP8, HALVES
 from cudalang.layouts.shared_tiles import BANK_ROW
 
@@ -19,7 +20,7 @@ _MAX_EXTENT = 2**31 - 1024  # leaves room for a tile that overhangs
 _TILE = 32
 
 
-@cl.host_entry
+@library_function
 def matmul(
     a: Any,
     b: Any,

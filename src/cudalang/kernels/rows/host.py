@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import cudalang as cl
 from cudalang.ir.protocol import describe
 from cudalang.kernels import operands
+from cudalang.kernels.routing import library_function
 from cudalang.kernels.rows.kernels import (
     LINE_VECTORS,
     MAX_WARPS,
@@ -27,7 +28,7 @@ _MAX_WIDTH = 1 << 30  # columns are int32, and a thread's may lie past the end
 _MAX_BLOCKS = 8  # in a cluster
 
 
-@cl.host_entry
+@library_function
 def softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along the last axis, computed in float32. `out` may be `x`.
 
@@ -39,7 +40,7 @@ def softmax(x: Any, *, out: Any = None, stream: Any = None) -> Any:
     return out
 
 
-@cl.host_entry
+@library_function
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None, stream: Any = None) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight` along the last axis, computed in float32. `out` may be `x`.
 

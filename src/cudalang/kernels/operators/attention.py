@@ -1,0 +1,1 @@
+attention = packed_attention = None

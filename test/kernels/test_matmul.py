@@ -175,7 +175,7 @@ A, B = operands(8, 8, 8)
     ("arguments", "options", "error", "message"),
     [
         ((A, B[:4]), {}, cl.InvalidValueError, r"\(8, 8\) and \(4, 8\)"),
-        ((A[0], B), {}, cl.InvalidValueError, "'a' must have 2 axes"),
+        ((A[0, 0, ...], B), {}, cl.InvalidValueError, "'a' must have at least one axis"),
         ((A, B.astype(np.float32)), {}, cl.TypeCheckingError, "'b' must hold bfloat16"),
         ((A, B.astype(np.float16)), {}, cl.TypeCheckingError, "but 'b' holds float16"),
         ((A, [[1]]), {}, cl.TypeCheckingError, "'b': a list cannot be passed"),

@@ -8,6 +8,11 @@ from typing import Any
 import cudalang as cl
 
 
+def sum_type(dtype: cl.DType) -> cl.DType:
+    """Return the type of the sums, given that of the operands or of the result."""
+    return cl.int32 if dtype in (cl.int8, cl.int32) else cl.float32
+
+
 @cl.static_def
 def takes_coordinates(epilogue: Any) -> bool:
     try:
@@ -48,5 +53,5 @@ def bind_epilogue(epilogue: Any, arguments: tuple[Any, ...]) -> Any:
     if epilogue is None:
         return lambda value, row, column: value
     if takes_coordinates(epilogue):
-        return lambda value, row, column: cl.float32(epilogue(value, row, column, *arguments))
-    return lambda value, row, column: cl.float32(epilogue(value))
+        return lambda value, row, column: value.dtype(epilogue(value, row, column, *arguments))
+    return lambda value, row, column: value.dtype(epilogue(value))

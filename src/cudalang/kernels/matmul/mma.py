@@ -12,7 +12,8 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.kernels import operands
-from cudalang.kernels.matmul.epilogue import apply_epilogue
+from cudalang.kernels.matmul import batches
+from cudalang.kernels.matmul.epilogue import apply_epilogue, sum_type
 from cudalang.layouts.mma import FP8, MMA_SHAPES
 from cudalang.layouts.shared_tiles import CHUNK, SWIZZLE_ROWS, Panels
 
@@ -105,8 +106,10 @@ def gemm(
     in_pairs: cl.Constant[bool],
 ) -> None:
     mma = MMA_SHAPES["mma_sync", a.dtype]
-    grid = pipeline.TileScheduler(cl.cdiv(out.shape[0], tiling.rows), cl.cdiv(out.shape[1], tiling.columns))
-    tile_row, tile_column = grid.tile(cl.block_index(0))
+    grid = pipeline.TileScheduler(cl.cdiv(out.shape[-2], tiling.rows), cl.cdiv(out.shape[-1], tiling.columns))
+    *batch, index = batches.unravel(cl.block_index(0), (*out.shape[:-2], grid.rows * grid.columns))
+    a, b, out = (batches.matrix_of(each, tuple(batch)) for each in (a, b, out))
+    tile_row, tile_column = grid.tile(index)
     left = Operand.of(a, 1, k_major[0], tile_row * tiling.rows, tiling.rows, tiling)
     right = Operand.of(b, 0, k_major[1], tile_column * tiling.columns, tiling.columns, tiling)
     down, across = divmod(cl.warp_index(), tiling.columns // tiling.warp_columns)
@@ -130,7 +133,7 @@ def gemm(
         start_copying(step, step)
     state, free = pipeline.State(tiling.stages), tiling.stages - 1
     current = fragments(0, 0)
-    sums = tuple(tuple(cl.Vector.fill(0.0, 4) for _ in current[1]) for _ in current[0])
+    sums = tuple(tuple(cl.Vector.fill(sum_type(a.dtype)(0), 4) for _ in current[1]) for _ in current[0])
     for step in cl.range(cl.cdiv(a.shape[1], mma.k * tiling.slices), unroll=1):
         for k_slice in cl.static_iter(range(1, tiling.slices + 1)):
             if k_slice == tiling.slices:
@@ -156,7 +159,7 @@ def gemm(
 
 
 def _multiply_add(x: Any, y: Any, total: Any) -> Any:
-    if x.dtype.itemsize == 1:  # Ada's tensor cores keep only 13 bits of a sum of fp8 products
+    if x.dtype in FP8:  # Ada's tensor cores keep only 13 bits of a sum of fp8 products
         return total + cl.mma_sync(x, y, cl.Vector.fill(0.0, 4))
     return cl.mma_sync(x, y, total)
 
@@ -181,7 +184,8 @@ def launch(
     epilogue_args: Any,
 ) -> None:
     """For a host entry. The lines of `a` and `b` start at multiples of 16 bytes, and no extent is 0."""
-    (m, n), tiling = out.shape, FP8_TILING if a.dtype in FP8 else MmaTiling()
-    in_pairs = n % 2 == 0 and operands.has_aligned_rows(out, 1)
+    (*batch, m, n), tiling = out.shape, FP8_TILING if a.dtype in FP8 else MmaTiling()
+    in_pairs = n % 2 == 0 and operands.has_aligned_rows(out, out.ndim - 1)
     arguments = (a, b, out, epilogue_args, epilogue, k_major, tiling, in_pairs)
-    cl.launch(stream, cl.cdiv(m, tiling.rows) * cl.cdiv(n, tiling.columns), None, gemm, arguments)
+    blocks = batches.product((*batch, cl.cdiv(m, tiling.rows), cl.cdiv(n, tiling.columns)))
+    cl.launch(stream, blocks, None, gemm, arguments)

@@ -41,13 +41,20 @@ def _candidates(is_fp8: bool, multiprocessors: int) -> tuple[tuple[WgmmaTiling, 
 
 
 def choose_tiling(
-    m: Any, n: Any, steps: Any, multiprocessors: int, may_overlap: Any, is_fp8: bool, largest_cluster: Any
+    m: Any,
+    n: Any,
+    steps: Any,
+    multiprocessors: int,
+    may_overlap: Any,
+    is_fp8: bool,
+    largest_cluster: Any,
+    matrices: Any = 1,
 ) -> WgmmaTiling:
     """It runs at every call, so candidates share divisions, and an estimate's low bits name its tiling."""
     candidates = _candidates(is_fp8, multiprocessors)
     heights = {tiling.rows * tiling.cluster: None for tiling, _ in candidates}
     row_tiles = {height: (m + height - 1) // height for height in heights}
-    column_tiles = {width: (n + width - 1) // width for _, width in _STEP_CYCLES}
+    column_tiles = {width: (n + width - 1) // width * matrices for _, width in _STEP_CYCLES}
 
     def estimate(rank: int) -> Any:
         tiling, cycles = candidates[rank]
@@ -71,7 +78,7 @@ def choose_tiling(
     packed = fastest % (1 << 15)
     best = WgmmaTiling(packed >> 11 & 3, packed & 511, packed >> 9 & 3, strips=packed >> 13)
     has_registers = best.warpgroups < 3 and not (is_fp8 and best.columns > 128)
-    has_waves = count_tiles(best, m, n) > multiprocessors // best.cluster
+    has_waves = count_tiles(best, m, n) * matrices > multiprocessors // best.cluster
     return dataclasses.replace(
         best, overlap_stores=may_overlap and has_registers and steps >= best.chunks and has_waves
     )

@@ -1,7 +1,7 @@
 """Matrix multiplication on Hopper: a persistent kernel in which one thread feeds the others through TMA.
 
 Each consumer warpgroup owns 64 rows of a tile. The blocks of a cluster work on tiles above each other, and
-each loads its share of B for all of them.
+each loads its share of B for all of them. The matrices of a batch follow each other in one sequence of tiles.
 
 The tensor cores keep only 13 bits of a sum of fp8 products. So each step of those starts from zero, and
 ordinary additions promote it to float32 while the other warpgroup multiplies.
@@ -14,7 +14,8 @@ from typing import Any
 
 import cudalang as cl
 from cudalang import pipeline
-from cudalang.kernels.matmul.epilogue import apply_epilogue
+from cudalang.kernels.matmul import batches
+from cudalang.kernels.matmul.epilogue import apply_epilogue, sum_type
 from cudalang.layouts.mma import MMA_SHAPES, WARP_ROWS
 from cudalang.layouts.shared_tiles import BANK_ROW, CHUNK, Panels
 
@@ -46,6 +47,13 @@ class WgmmaTiling:
         return min((_SHARED_BYTES - staging) // ((self.rows + self.chunks * SLAB) * BANK_ROW), _MAX_STAGES)
 
 
+def _tensor_map(matrices: Any, box: tuple[int, int], inner: int, **options: Any) -> Any:
+    """Its coordinates are a matrix's axis `inner`, then the other one, and then the batch's."""
+    rank = matrices.ndim - 2
+    order = (rank + inner, rank + 1 - inner, *range(rank))
+    return cl.tensor_map_tiled(matrices, box + (1,) * rank, order=order, **options)
+
+
 @dataclass(frozen=True)
 class Operand:
     """The ring of tiles of A or of B: `extent` of its rows or columns, and one step of K, in each stage."""
@@ -62,10 +70,8 @@ class Operand:
         depth, slabs = BANK_ROW // matrix.dtype.itemsize, cl.cdiv(extent, SLAB)
         slab = Panels.of((SLAB, depth) if k_major else (depth, SLAB), matrix.dtype)
         box = (depth, extent // shares) if k_major else (SLAB, depth // shares)
-        order = (k_axis, 1 - k_axis) if k_major else (1 - k_axis, k_axis)
-        tensor_map = cl.tensor_map_tiled(
-            matrix, box, order=order, swizzle=slab.swizzle, l2_promotion="L2_128B"
-        )
+        inner = k_axis if k_major else 1 - k_axis
+        tensor_map = _tensor_map(matrix, box, inner, swizzle=slab.swizzle, l2_promotion="L2_128B")
         shape = (tiling.stages, slabs * SLAB, depth)
         tiles = cl.shared_array(shape, matrix.dtype, dynamic=True, alignment=1024)
         return Operand(tensor_map, tiles, slab, extent, k_major, shares)
@@ -74,7 +80,7 @@ class Operand:
     def stage_bytes(self) -> int:
         return (self.extent if self.k_major else self.tiles.shape[1]) * BANK_ROW
 
-    def load(self, stage: pipeline.Stage, first: Any, step: Any) -> None:
+    def load(self, stage: pipeline.Stage, batch: tuple[Any, ...], first: Any, step: Any) -> None:
         depth = self.tiles.shape[2]
         share = cl.block_rank_in_cluster() if self.shares > 1 else 0
         if self.k_major:
@@ -89,7 +95,7 @@ class Operand:
                 destination = cl.address_space_cast(destination, "SHARED_CLUSTER")
                 mask = pipeline.multicast_mask()
             cl.copy_async_bulk_tensor_global_to_shared(
-                self.tensor_map, corner, destination, stage.barrier, multicast_mask=mask
+                self.tensor_map, corner + batch, destination, stage.barrier, multicast_mask=mask
             )
 
     def descriptors(self, stage: pipeline.Stage, first: Any) -> list[Any]:
@@ -114,15 +120,15 @@ class Staging:
     @staticmethod
     def of(out: Any, tiling: WgmmaTiling) -> Staging:
         maps = {
-            width: cl.tensor_map_tiled(
-                out, (width, WARP_ROWS), order="F", swizzle=_staged_chunk(width, out.dtype).swizzle
-            )
+            width: _tensor_map(out, (width, WARP_ROWS), 1, swizzle=_staged_chunk(width, out.dtype).swizzle)
             for width in (SLAB, tiling.columns % SLAB or SLAB)
         }
         shape = (tiling.rows // WARP_ROWS, STAGING_BUFFERS, WARP_ROWS * SLAB)
         return Staging(maps, cl.shared_array(shape, out.dtype, dynamic=True, alignment=1024))
 
-    def store(self, warp: Any, values: Any, chunk: int, row: Any, column: Any) -> None:
+    def store(
+        self, warp: Any, values: Any, chunk: int, batch: tuple[Any, ...], row: Any, column: Any
+    ) -> None:
         chunks, lane = cl.cdiv(len(values), SLAB // 2), cl.lane_index()
         values = values[chunk * SLAB // 2 : (chunk + 1) * SLAB // 2]
         width, buffer = 2 * len(values), self.buffers[warp, chunk % STAGING_BUFFERS]
@@ -136,7 +142,7 @@ class Staging:
         cl.fence_proxy_bidirectional("ASYNC", restriction=cl.FenceRestriction.shared_block())
         cl.syncwarp()
         if cl.elect_sync():
-            corner = (column + chunk * SLAB, row + warp * WARP_ROWS)
+            corner = (column + chunk * SLAB, row + warp * WARP_ROWS, *batch)
             cl.copy_async_bulk_tensor_shared_to_global(buffer.pointer(), self.maps[width], corner)
         cl.copy_async_bulk_commit_group()
 
@@ -165,27 +171,32 @@ def gemm(
         cl.prefetch_tensor_map(right.tensor_map)
     source = pipeline.Tma(left.stage_bytes, right.stage_bytes, multicast=tiling.cluster > 1)
     ring = pipeline.create(tiling.stages, source, pipeline.Wgmma(tiling.warpgroups))
-    height, width = cl.int32(out.shape[0]), cl.int32(out.shape[1])
-    schedule = pipeline.TileScheduler(
+    height, width = cl.int32(out.shape[-2]), cl.int32(out.shape[-1])
+    grid = pipeline.TileScheduler(
         cl.cdiv(height, tiling.rows * tiling.cluster), cl.cdiv(width, tiling.columns)
     )
-    steps = cl.cdiv(cl.int32(a.shape[1]), left.tiles.shape[2])
+    stack = tuple(cl.int32(size) for size in out.shape[:-2])
+    schedule = pipeline.TileScheduler(batches.product((*stack, grid.rows)), grid.columns)
+    steps = cl.cdiv(cl.int32(a.shape[-1]), left.tiles.shape[2])
     # All of the above overlaps the end of the previous kernel in the stream.
     cl.grid_dependency_control_launch_dependents()
     cl.grid_dependency_control_wait()
 
-    def corner(index: Any) -> tuple[Any, Any]:
-        row, column = schedule.tile(index)
-        return (row * tiling.cluster + cl.block_in_cluster_index(0)) * tiling.rows, column * tiling.columns
+    def corner(index: Any) -> tuple[tuple[Any, ...], Any, Any]:
+        *batch, within = batches.unravel(index, (*stack, grid.rows * grid.columns))
+        down, across = grid.tile(within)
+        row = (down * tiling.cluster + cl.block_in_cluster_index(0)) * tiling.rows
+        return tuple(batch), row, across * tiling.columns
 
     def produce() -> None:
         state = ring.start()
         for index in schedule.indices():
-            row, column = corner(index)
+            batch, row, column = corner(index)
+            in_a, in_b = batches.place_in(a, batch), batches.place_in(b, batch)
             for step in cl.range(steps, unroll=1):
                 stage = ring.acquire(state)
-                left.load(stage, row, step)
-                right.load(stage, column, step)
+                left.load(stage, in_a, row, step)
+                right.load(stage, in_b, column, step)
                 state = state.advance()
         ring.producer_tail(state)
 
@@ -209,10 +220,10 @@ def gemm(
             strips = [*strips, sums[first // 2 :][: span // 2] + product]
         return cl.Vector(*strips)
 
-    def store_all(values: Any, row: Any, column: Any) -> None:
+    def store_all(values: Any, batch: tuple[Any, ...], row: Any, column: Any) -> None:
         assert staging is not None
         for chunk in cl.static_iter(range(tiling.chunks)):
-            staging.store(consumers.warp_index, values, chunk, row, column)
+            staging.store(consumers.warp_index, values, chunk, batch, row, column)
 
     def consume() -> None:
         state, overlapped = ring.start(), tiling.chunks if tiling.overlap_stores else 0
@@ -222,9 +233,9 @@ def gemm(
             if tiling.strips:
                 acc: Any = cl.Vector.fill(0.0, tiling.columns // 2)
             else:
-                acc = cl.wgmma_accumulator(tiling.columns)
+                acc = cl.wgmma_accumulator(tiling.columns, sum_type(a.dtype))
             previous = state
-            row, column = corner(max(unstored_index, 0))
+            batch, row, column = corner(max(unstored_index, 0))
             # Before the first tile, the stores go outside the matrix, where TMA drops them.
             row = cl.where(unstored_index < 0, height, row)
             # One loop for all steps: ptxas takes about 25 ms for each wgmma in the code.
@@ -240,8 +251,8 @@ def gemm(
                 if staging is not None and step < overlapped:
                     for chunk in cl.static_iter(range(overlapped)):
                         if step == chunk:
-                            staging.store(consumers.warp_index, unstored, chunk, row, column)
-            row, column = corner(index)
+                            staging.store(consumers.warp_index, unstored, chunk, batch, row, column)
+            batch, row, column = corner(index)
             rows, columns = cl.wgmma_coordinates(tiling.columns)
             rows, columns = rows + row + consumers.warpgroup_index * SLAB, columns + column
             if not tiling.strips:
@@ -252,11 +263,11 @@ def gemm(
             if overlapped:
                 unstored, unstored_index = values, index
             elif staged:
-                store_all(values, row, column)
+                store_all(values, batch, row, column)
             else:
                 for value, i, j in zip(values, rows, columns, strict=True):
                     if i < height and j < width:
-                        out[i, j] = value
+                        out[(*batch, i, j)] = value
         if overlapped and unstored_index >= 0:
             store_all(unstored, *corner(unstored_index))
         cl.copy_async_bulk_wait_group(0, read=True)

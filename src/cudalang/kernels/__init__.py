@@ -2,6 +2,19 @@
 
 from cudalang.kernels.attention.host import attention
 from cudalang.kernels.matmul.host import linear, matmul
-from cudalang.kernels.rows.host import rms_norm, softmax
+from cudalang.kernels.rows.cross_entropy import cross_entropy
+from cudalang.kernels.rows.host import layer_norm, rms_norm, softmax
+from cudalang.kernels.rows.rope import rope
+from cudalang.kernels.rows.swiglu import swiglu
 
-__all__ = ["attention", "linear", "matmul", "rms_norm", "softmax"]
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+]

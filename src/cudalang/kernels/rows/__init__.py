@@ -1,1 +1,1 @@
-"""Softmax and RMS normalisation."""
+"""The functions that work along rows: softmax, the norms, cross-entropy, SwiGLU and rotary embeddings."""

@@ -12,7 +12,10 @@ import ml_dtypes
 import numpy as np
 
 import cudalang as cl
+from cudalang.kernels.grouped.host import gathered_rows, grouped_outer, summed_rows
 from cudalang.kernels.matmul import mma
+from cudalang.kernels.matmul.column_sums import column_sums
+from cudalang.kernels.scaled.host import scale_gradients
 
 ROOT = Path(__file__).parents[1]
 TOOLS = ("memcheck", "racecheck")
@@ -31,6 +34,27 @@ def matmul() -> None:
         cl.kernels.matmul(random(k, m).T, random(n, k).T)
     eight_bits = random(256, 128, dtype=ml_dtypes.float8_e4m3fn)
     cl.kernels.matmul(eight_bits, eight_bits.T)
+    cl.kernels.matmul(random(2, 1, 130, 72), random(3, 72, 136))
+    cl.kernels.matmul(random(2, 37, 33, dtype=np.int8), random(2, 33, 59, dtype=np.int8))
+    cl.kernels.linear(random(2, 150, 72), random(136, 72), bias := random(136))
+    column_sums(random(700, 136), bias)
+
+
+def scaled_matmul() -> None:
+    for m, n, k in ((37, 259, 133), (3072, 1024, 256)):
+        a, b = (random(rows, k, dtype=ml_dtypes.float8_e4m3fn) for rows in (m, n))
+        shapes = (m, cl.cdiv(k, 128)), (cl.cdiv(k, 128), cl.cdiv(n, 128))
+        operands = a, b.T, *(random(*shape, dtype=np.float32) for shape in shapes)
+        scale_gradients(*operands, cl.kernels.scaled_matmul(*operands))
+
+
+def grouped_matmul() -> None:
+    ends, rows = np.array([0, 3, 290, 297], np.int32), np.arange(300) // 2 - 1
+    for n, k in ((59, 33), (4096, 200)):
+        a, b = random(300, k), random(4, k, n)
+        cl.kernels.grouped_matmul(a, b, ends, rows=rows)
+        grouped_outer(gathered_rows(a, rows), cl.kernels.grouped_matmul(a, b, ends), ends)
+        summed_rows(a, rows, np.arange(300), a)
 
 
 def matmul_before_hopper() -> None:
@@ -52,7 +76,10 @@ def rows() -> None:
         cl.kernels.rms_norm(x, random(width, dtype=dtype), 1e-5)
 
 
-LIBRARY = {function.__name__: function for function in (matmul, matmul_before_hopper, attention, rows)}
+LIBRARY = {
+    function.__name__: function
+    for function in (matmul, matmul_before_hopper, scaled_matmul, grouped_matmul, attention, rows)
+}
 
 
 def is_clean(tool: str, arguments: list[str]) -> bool:

@@ -19,7 +19,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 import torch
-from soak_cases import Case, library, tiles
+from soak_cases import Case, library, products, tiles
 
 import cudalang as cl
 from cudalang import kernels
@@ -43,8 +43,15 @@ SUBJECTS = {
     "attention, causal, long": Subject(library.long_causal_attention, 0.1, 1),
     "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.45, 30),
     "attention": Subject(library.attention, 0.1, 8),
-    "matmul": Subject(library.matmul, 0.08, 8),
-    "matmul, fp8": Subject(partial(library.matmul, dtypes=(torch.float8_e4m3fn,)), 0.05, 5),
+    "matmul": Subject(products.matmul, 0.08, 8),
+    "matmul, batched": Subject(products.batched, 0.03, 5),
+    "matmul, fp8": Subject(partial(products.matmul, dtypes=(products.FP8,)), 0.05, 5),
+    "linear": Subject(products.linear, 0.02, 2),
+    "linear, gradient of the bias": Subject(products.bias_gradient, 0.01, 2),
+    "scaled_matmul": Subject(products.scaled, 0.04, 4),
+    "scaled_matmul, gradients": Subject(products.scaled_gradients, 0.01, 2),
+    "grouped_matmul": Subject(products.grouped, 0.05, 6),
+    "grouped_matmul, gradients": Subject(products.grouped_gradients, 0.03, 3),
     "softmax": Subject(partial(library.rows, function=kernels.softmax), 0.05, 6),
     "rms_norm": Subject(partial(library.rows, function=kernels.rms_norm), 0.05, 6),
     **{name: Subject(draw, 0.12 / len(tiles.CASES), 2) for name, draw in tiles.CASES.items()},

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from random import Random
-from typing import Any
 
 import torch
 
@@ -38,19 +37,6 @@ def attention(random: Random, dims: tuple[int, ...] = (64, 128), causal: bool | 
     q = normal(batch, queries, key_heads * size(random, 3), dim, dtype=dtype)
     k, v = normal(2, batch, keys, key_heads, dim, dtype=dtype)
     return attention_of(q * random.choice([1, 8]), k, v, random.random() < 0.5 if causal is None else causal)
-
-
-def add_bias(value: Any, row: Any, column: Any, bias: Any) -> Any:
-    return value + bias[column]
-
-
-def matmul(random: Random, dtypes: tuple[torch.dtype, ...] = HALVES) -> Case:
-    m, n, k = (size(random, 4500, random.choice([1, 16, 16, 16])) for _ in range(3))
-    dtype = random.choice(dtypes)
-    a, b = normal(m, k, dtype=dtype), random.choice([normal(k, n, dtype=dtype), normal(n, k, dtype=dtype).T])
-    options = random.choice([{}, {"epilogue": add_bias, "epilogue_args": (torch.randn(n),)}])
-    description = f"{m} × {n} × {k}, {dtype}, b's strides {b.stride()}" + ", with a bias" * bool(options)
-    return Case(description, lambda out: kernels.matmul(a, b, out=out, **options), (m, n), torch.bfloat16)
 
 
 def rows(random: Random, function: Callable[..., object]) -> Case:

@@ -1,42 +1,58 @@
-"""Forward attention in bfloat16, beside the faster of torch's cuDNN and flash back ends."""
+"""Attention and its gradients in bfloat16, beside torch's cuDNN back end."""
 
-import itertools
-from collections.abc import Iterator
-from functools import partial
+import functools
 
 import torch
-from timing import relative_error, time_interleaved
+from tile_examples import assert_near
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from cudalang.kernels import attention
 
-TOKENS, WIDTH = 16_384, 2048  # batch × length, and heads × dim
-PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+CASES = 16
+TOKENS, WIDTH = 16_384, 2048  # about batch × length, and heads × dim
 
 
-def _with_torch(backend: SDPBackend, *operands: torch.Tensor, causal: bool) -> torch.Tensor:
-    with sdpa_kernel(backend):
-        return scaled_dot_product_attention(*operands, is_causal=causal)
+def with_cudnn(*operands, causal):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
 
 
-def _measure_shape(dim: int, causal: bool, length: int) -> tuple[str, str, float, str, float]:
-    case = f"attention dim {dim}, length {length}" + ", causal" * causal
-    shape = (TOKENS // length, WIDTH // dim, length, dim)
-    q, k, v = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(3))
-    variants = {
-        name: partial(_with_torch, backend, q, k, v, causal=causal) for name, backend in PEERS.items()
-    }
-    variants["ours"] = partial(attention, q, k, v, causal)
-    exact = _with_torch(SDPBackend.EFFICIENT_ATTENTION, q.float(), k.float(), v.float(), causal=causal)
-    error = relative_error(variants["ours"](), exact)
-    assert error < torch.finfo(q.dtype).eps / 2, f"{case} is off by {error}"
-    operations = (2 if causal else 4) * q.numel() * length
-    rates = {name: operations / time / 1e12 for name, time in time_interleaved(variants).items()}
-    peer = max(PEERS, key=rates.__getitem__)
-    return case, "TFLOP/s", rates["ours"], peer, rates[peer]
+def draw(random, dim, causal):
+    """Operands as a model has them: transposed from (batch, length, heads, dim)."""
+    length, heads, group = 64 * round(2 ** random.uniform(4, 8)), WIDTH // dim, random.choice([1, 4])
+    shapes = [
+        (round(TOKENS / length), length, count, dim) for count in (heads, heads // group, heads // group)
+    ]
+    operands = [torch.randn(shape, dtype=torch.bfloat16, device="cuda").transpose(1, 2) for shape in shapes]
+    return f"{tuple(operands[0].shape)}, {heads // group} key heads" + ", causal" * causal, operands
 
 
-def measure() -> Iterator[tuple[str, str, float, str, float]]:
-    for dim, causal, length in itertools.product((64, 128), (False, True), (2048, 4096, 8192, 16_384)):
-        yield _measure_shape(dim, causal, length)
+def forward(name, operands, causal):
+    ours, theirs = (functools.partial(each, *operands, causal=causal) for each in (attention, with_cudnn))
+    return name, ours, {"cuDNN": theirs}, lambda: assert_near(ours(), theirs())
+
+
+def backward(name, operands, causal):
+    inputs = [each.requires_grad_() for each in operands]
+    outs = [each(*inputs, causal=causal) for each in (attention, with_cudnn)]
+    d_out = torch.randn_like(outs[1])
+    ours, theirs = (functools.partial(torch.autograd.grad, x, inputs, d_out, retain_graph=True) for x in outs)
+
+    def check():
+        for own, other in zip(ours(), theirs(), strict=True):
+            assert_near(own, other)
+
+    return name, ours, {"cuDNN": theirs}, check
+
+
+def cases(make, random):
+    for at in range(CASES):
+        dim, causal = (64, 128)[at // 2 % 2], at % 2 == 1
+        yield make(*draw(random, dim, causal), causal)
+
+
+GROUPS = {
+    "`attention`": functools.partial(cases, forward),
+    "`attention`, backward": functools.partial(cases, backward),
+}

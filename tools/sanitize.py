@@ -6,12 +6,14 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 import cudalang as cl
+from cudalang.kernels.attention.host import attention_gradients
 from cudalang.kernels.grouped.host import gathered_rows, grouped_outer, summed_rows
 from cudalang.kernels.matmul import mma
 from cudalang.kernels.matmul.column_sums import column_sums
@@ -68,6 +70,13 @@ def attention() -> None:
     for dim, causal in itertools.product((64, 128), (False, True)):
         keys = random(1, 2, 333, dim)
         cl.kernels.attention(random(1, 4, 333, dim), keys, keys, causal=causal)
+    for dim, starts in itertools.product((40, 128, 256), (None, np.array([0, 7, 333], np.int32))):
+        q = random(1, 2, 333, dim) if starts is None else random(333, 2, dim)
+        attend = (
+            cl.kernels.attention if starts is None else partial(cl.kernels.packed_attention, starts=starts)
+        )
+        out, lse = attend(q, q, q, window=(150, 0), return_lse=True)
+        attention_gradients((q, q, q, out, q), (lse, None), starts, False, None, (150, 0), None, (), False)
 
 
 def rows() -> None:

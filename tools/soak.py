@@ -19,7 +19,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 import torch
-from soak_cases import Case, library, products, tiles
+from soak_cases import Case, attention_options, library, products, tiles
 
 import cudalang as cl
 from cudalang import kernels
@@ -43,6 +43,8 @@ SUBJECTS = {
     "attention, causal, long": Subject(library.long_causal_attention, 0.1, 1),
     "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.45, 30),
     "attention": Subject(library.attention, 0.1, 8),
+    "attention, with options": Subject(attention_options.with_options, 0.02, 4),
+    "attention, gradients": Subject(attention_options.gradients, 0.03, 4),
     "matmul": Subject(products.matmul, 0.08, 8),
     "matmul, batched": Subject(products.batched, 0.03, 5),
     "matmul, fp8": Subject(partial(products.matmul, dtypes=(products.FP8,)), 0.05, 5),

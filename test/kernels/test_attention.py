@@ -3,7 +3,7 @@ import pytest
 
 import cudalang as cl
 from cudalang.kernels import attention
-from cudalang.kernels.attention.kernel import attention_kernel
+from cudalang.kernels.attention.hopper import attention_kernel
 from cudalang.kernels.attention.tiling import Config, choose_config, plan_schedule
 from support import array, compile_for, run, zeros
 
@@ -150,7 +150,7 @@ def test_nothing_spills(dim, is_large):
         q = k = v = np.lib.stride_tricks.as_strided(q, strides=(2**40, *q.strides[1:]))
     config = choose_config(q.shape, 1, causal=True, negate=False)
     result = compile_for(
-        "sm_90a", attention_kernel, q, k, v, q, 1.0, plan_schedule(q.shape, 1, 4, config), config
+        "sm_90a", attention_kernel, q, k, v, q, None, 1.0, plan_schedule(q.shape, 1, 4, config), config
     )
     assert result.resources.spill_store_bytes == result.resources.local_bytes == 0
 
@@ -163,11 +163,18 @@ def test_refusals():
         (cl.InvalidValueError, "4 axes", (q[0], k, v), {}),
         (cl.InvalidValueError, "one shape", (q, k, v[:, :, 1:]), {}),
         (cl.InvalidValueError, "must agree", (q[..., :32], k, v), {}),
-        (cl.InvalidValueError, "64 or 128", operands(8, 8, 96), {}),
+        (cl.InvalidValueError, "multiple of 8", operands(8, 8, 100), {}),
+        (cl.InvalidValueError, "from 8 to 256", operands(8, 8, 264), {}),
+        (cl.InvalidValueError, "from 8 to 256", operands(8, 8, 0), {}),
+        (cl.TypeCheckingError, "tuple of two", (q, k, v), {"window": 4}),
+        (cl.InvalidValueError, "from 0 up, not -1", (q, k, v), {"window": (-1, 0)}),
+        (cl.InvalidValueError, "from 0 up", (q, k, v), {"window": (1, 0.5)}),
+        (cl.TypeCheckingError, "must be a function", (q, k, v), {"score_mod": 3}),
+        (cl.TypeCheckingError, "for a 'score_mod'", (q, k, v), {"score_args": (q,)}),
         (cl.InvalidValueError, "must divide", (q, k[:, :2], v[:, :2]), {}),
         (cl.InvalidValueError, "finite", (q, k, v), {"scale": float("nan")}),
         (cl.InvalidValueError, "overlap 'k'", (q, k, v), {"out": k}),
-        (cl.UnsupportedFeatureError, "capability 9.0", (q, k, v), {"stream": cl.Simulator("sm_80")}),
+        (cl.UnsupportedFeatureError, "capability 8.0", (q, k, v), {"stream": cl.Simulator("sm_75")}),
     ]:
         with pytest.raises(error, match=message):
             attention(*arguments, **options)

@@ -1,6 +1,6 @@
 """Fast kernels written in the language. Arrays go in and an array comes out, on a GPU or on the simulator."""
 
-from cudalang.kernels.attention.host import attention
+from cudalang.kernels.attention.host import attention, packed_attention
 from cudalang.kernels.grouped.host import grouped_matmul
 from cudalang.kernels.matmul.host import linear, matmul
 from cudalang.kernels.rows.cross_entropy import cross_entropy
@@ -16,6 +16,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "matmul",
+    "packed_attention",
     "rms_norm",
     "rope",
     "scaled_matmul",

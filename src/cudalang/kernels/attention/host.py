@@ -1,24 +1,25 @@
-"""Checks the operands of `attention`, and chooses how to run it."""
+"""`attention` and `packed_attention`, and their gradients: checks the operands, and allocates the results."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import cudalang as cl
+from cudalang.ir.protocol import describe
 from cudalang.kernels import operands
-from cudalang.kernels.attention.kernel import attention_kernel
-from cudalang.kernels.attention.tiling import choose_config, plan_schedule
+from cudalang.kernels.attention import launching
+from cudalang.kernels.attention.problem import Band, Scoring
+from cudalang.kernels.routing import library_function
 
 _DTYPES = (cl.bfloat16, cl.float16)
-_DIMS = (64, 128)
 _MOST_ROWS = 2**30
-_SMALLEST_SCALE = 2.0**-149  # as good as zero, but keeps a hidden key's score at minus infinity
 _LARGEST_SCALE = 2e38  # times log2(e) it is still a float32, and it leaves weight only to the highest scores
 
 
-@cl.host_entry
+@library_function
 def attention(
     q: Any,
     k: Any,
@@ -26,82 +27,173 @@ def attention(
     causal: bool = False,
     *,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    score_mod: cl.Constant[Callable[..., Any] | None] = None,
+    score_args: tuple[Any, ...] = (),
+    return_lse: cl.Constant[bool] = False,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`softmax(scale * q @ k.T) @ v` for each head, on Hopper.
+    """`softmax(scale * q @ k.T) @ v` for each head.
 
     Args:
-        q: (batch, heads, queries, dim), in bfloat16 or float16. dim is 64 or 128.
+        q: (batch, heads, queries, dim), in bfloat16 or float16. dim is a multiple of 8, up to 256.
         k, v: (batch, key heads, keys, dim). Each key head serves `heads // key heads` consecutive heads.
         causal: Query i sees keys 0 to i, whatever the two lengths, as with torch's `is_causal`.
         scale: By default `dim ** -0.5`.
+        window: With `(left, right)`, query i sees only keys i - left to i + right. None is no limit.
+        score_mod: `score_mod(score, batch, head, query, key, *score_args)` is compiled into the kernel, and
+            changes each scaled score before the softmax.
+        return_lse: Also return the logarithm of each row's sum, as `float32` of (batch, heads, queries).
         out: Where to put the result, which has the shape and type of `q`.
         stream: As for `cudalang.launch`.
     """
-    operands.check("attention", "q", q, _DTYPES, 4)
-    operands.check("attention", "k", k, [q.dtype], 4)
-    operands.check("attention", "v", v, [q.dtype], 4)
-    _check_shapes(q.shape, k.shape, v.shape)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real) or not abs(float(scale)) < math.inf:
-        raise cl.InvalidValueError(f"attention: 'scale' must be a finite number, not {scale}")
-    device = cl.device_properties(stream)
-    if device.compute_capability != (9, 0):
-        major, minor = device.compute_capability
-        raise cl.UnsupportedFeatureError(
-            f"attention needs compute capability 9.0, but {device.name} has {major}.{minor}"
-        )
+    _check_operands("attention", q, k, v, 4)
+    band, scoring = _options("attention", q, k, causal, scale, window, score_mod, score_args, stream)
     out = operands.result("attention", out, q.shape, q.dtype, stream, q, q=q, k=k, v=v)
-    if operands.is_empty(q):
-        return out
-    if k.shape[2] == 0:
-        return _copied(None, out, stream)
-    q, k, v = [x if _suits_tma(x) else _copied(x, cl.empty_like(x, stream=stream), stream) for x in (q, k, v)]
-    is_direct = _suits_tma(out)
-    target = out if is_direct else cl.empty_like(out, stream=stream)
-    config = choose_config(q.shape, device.multiprocessor_count, bool(causal), float(scale) < 0)
-    schedule = plan_schedule(q.shape, k.shape[1], device.multiprocessor_count, config)
-    binary_scale = min(max(abs(float(scale)), _SMALLEST_SCALE), _LARGEST_SCALE) * math.log2(math.e)
-    arguments = (q, k, v, target, binary_scale, schedule, config)
-    cl.launch(
-        stream, schedule.blocks.value, None, attention_kernel, arguments, programmatic_dependent_launch=True
-    )
-    return out if is_direct else _copied(target, out, stream)
+    lse = cl.empty_like(q, q.shape[:3], cl.float32, stream=stream) if return_lse else None
+    if not operands.is_empty(q):
+        launching.attend(q, k, v, out, lse, launching.Problem(stream, None, band, scoring), window is None)
+    return (out, lse) if return_lse else out
 
 
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
+@library_function
+def packed_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    starts: Any,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    score_mod: cl.Constant[Callable[..., Any] | None] = None,
+    score_args: tuple[Any, ...] = (),
+    return_lse: cl.Constant[bool] = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`attention` within each of several sequences, whose tokens follow each other.
+
+    `q` is (tokens, heads, dim), and `k` and `v` are (tokens, key heads, dim). `starts` is `int32`, and rises
+    from 0 to the number of tokens: sequence i has tokens `starts[i]` up to `starts[i + 1]`. `score_mod` gets
+    the sequence's index, and places within it. The logarithms are (heads, tokens).
+    """
+    name = "packed_attention"
+    _check_operands(name, q, k, v, 3)
+    _check_starts(starts, q)
+    arrays = [_as_batch(x) for x in (q, k, v)]
+    band, scoring = _options(name, *arrays[:2], causal, scale, window, score_mod, score_args, stream)
+    out = operands.result(name, out, q.shape, q.dtype, stream, q, q=q, k=k, v=v, starts=starts)
+    lse = cl.empty_like(q, q.shape[1::-1], cl.float32, stream=stream) if return_lse else None
+    if not operands.is_empty(q):
+        problem = launching.Problem(stream, launching.slots_of(starts, len(q), stream), band, scoring)
+        launching.attend(*arrays, _as_batch(out), _as_batch(lse), problem, window is None)
+    return (out, lse) if return_lse else out
+
+
+@cl.host_entry
+def attention_gradients(
+    inputs: tuple[Any, ...],
+    lses: tuple[Any, Any],
+    starts: Any,
+    causal: bool,
+    scale: float | None,
+    window: tuple[int | None, int | None] | None,
+    score_mod: cl.Constant[Callable[..., Any] | None],
+    score_args: tuple[Any, ...],
+    is_ordered: bool,
+    stream: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The gradients of q, k and v, for operands that the forward call has accepted.
+
+    `inputs` are those three, the result and its gradient; `lses` the logarithms, and their gradient or None.
+    With `is_ordered`, every sum has a fixed order.
+    """
+    dq, dk, dv = gradients = tuple([cl.empty_like(x, stream=stream) for x in inputs[:3]])
+    if starts is not None:
+        inputs, lses, gradients = [tuple([_as_batch(x) for x in each]) for each in (inputs, lses, gradients)]
+    band, scoring = _options("attention", *inputs[:2], causal, scale, window, score_mod, score_args, stream)
+    if operands.is_empty(dq) or operands.is_empty(dk):
+        for each in gradients:
+            launching.fill(each, 0.0, stream)
+    else:
+        slots = None if starts is None else launching.slots_of(starts, len(dq), stream)
+        problem = launching.Problem(stream, slots, band, scoring)
+        launching.differentiate(inputs, lses, gradients, problem, is_ordered)
+    return dq, dk, dv
+
+
+def _as_batch(packed: Any) -> Any:
+    """View packed operands or logarithms as those of a batch of one."""
+    if packed is None:
+        return None
+    x = packed.permute((1, 0, 2)) if packed.ndim == 3 else packed
+    return cl.Array.from_parts(x.pointer(), (1, *x.shape), (0, *x.strides))
+
+
+def _check_operands(function: str, q: Any, k: Any, v: Any, ndim: int) -> None:
+    operands.check(function, "q", q, _DTYPES, ndim)
+    operands.check(function, "k", k, [q.dtype], ndim)
+    operands.check(function, "v", v, [q.dtype], ndim)
+    first, (heads, key_heads) = "batch" if ndim == 4 else "tokens", (q.shape[1], k.shape[1])
+    rows = max(math.prod(q.shape[:-1]), k.shape[2 if ndim == 4 else 0])
     for rule, holds in (
-        ("'k' and 'v' must have one shape", k == v),
-        ("the batch and dim of 'q' and 'k' must agree", q[::3] == k[::3]),
-        ("dim must be 64 or 128", q[3] in _DIMS),
-        ("the key heads must divide the heads", q[1] % k[1] == 0 if k[1] else q[1] == 0),
-        (f"there may be {_MOST_ROWS:,} rows of queries or keys", max(math.prod(q[:3]), k[2]) <= _MOST_ROWS),
+        ("'k' and 'v' must have one shape", k.shape == v.shape),
+        (f"the {first} and dim of 'q' and 'k' must agree", q.shape[:: ndim - 1] == k.shape[:: ndim - 1]),
+        ("dim must be a multiple of 8, from 8 to 256", (q.shape[-1] - 8) & ~248 == 0),
+        ("the key heads must divide the heads", heads % key_heads == 0 if key_heads else heads == 0),
+        (f"there may be {_MOST_ROWS:,} rows of queries or keys", rows <= _MOST_ROWS),
     ):
         if not holds:
-            raise cl.InvalidValueError(f"attention: {rule}, but q is {q}, k is {k} and v is {v}")
+            raise cl.InvalidValueError(
+                f"{function}: {rule}, but q is {q.shape}, k is {k.shape} and v is {v.shape}"
+            )
 
 
-def _suits_tma(array: Any) -> Any:
-    """Broadcast axes do, and the stride of an axis of length 1 is never used."""
-    granule = operands.ALIGNMENT // array.dtype.itemsize
-    axes = zip(array.shape[:3], array.strides[:3], strict=True)
-    fit = [(size <= 1) | ((stride >= 0) & (stride % granule == 0)) for size, stride in axes]
-    return all([array.strides[3] == 1, operands.address_of(array) % operands.ALIGNMENT == 0, *fit])
+def _check_starts(starts: Any, q: Any) -> None:
+    operands.check("packed_attention", "starts", starts, [cl.int32], 1)
+    if len(starts) < 1 + (len(q) > 0):
+        raise cl.InvalidValueError("packed_attention: 'starts' needs one more entry than there are sequences")
 
 
-def _copied(source: Any, destination: Any, stream: Any) -> Any:
-    """The destination, filled from the source, or with zeros if that is None."""
-    blocks = cl.cdiv(math.prod(destination.shape[:3]), 8)
-    cl.launch(stream, blocks, (32, 8), _copy_rows, (source, destination))
-    return destination
+def _options(
+    function: str,
+    q: Any,
+    k: Any,
+    causal: Any,
+    scale: Any,
+    window: Any,
+    score_mod: Any,
+    arguments: Any,
+    stream: Any,
+) -> tuple[Band, Scoring]:
+    if (capability := cl.get_compute_capability(stream)) < (8, 0):
+        raise cl.UnsupportedFeatureError(
+            "{} needs compute capability 8.0 or later, but the GPU has {}.{}".format(function, *capability)
+        )
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if not isinstance(scale, numbers.Real) or not abs(float(scale)) < math.inf:
+        raise cl.InvalidValueError(f"{function}: 'scale' must be a finite number, not {scale}")
+    if score_mod is not None and not callable(score_mod):
+        raise cl.TypeCheckingError(f"{function}: 'score_mod' must be a function, not {describe(score_mod)}")
+    if not isinstance(arguments, tuple) or (arguments and score_mod is None):
+        raise cl.TypeCheckingError(f"{function}: 'score_args' must be a tuple, for a 'score_mod'")
+    left, right = _limits(function, window)
+    # No limit need be longer than the rows, and the kernels' sums then stay small.
+    right = 0 if causal else k.shape[2] if right is None else min(right, k.shape[2])
+    band = Band(None if left is None else min(left, q.shape[2]), right)
+    return band, Scoring(max(min(float(scale), _LARGEST_SCALE), -_LARGEST_SCALE), arguments, score_mod)
 
 
-@cl.kernel
-def _copy_rows(source: Any, destination: Any) -> None:
-    batches, heads, length, dim = destination.shape
-    index, row = divmod(cl.block_index(0) * cl.thread_count(1) + cl.thread_index(1), length)
-    batch, head = divmod(index, heads)
-    if batch < batches:
-        for column in range(cl.thread_index(0), dim, cl.thread_count(0)):
-            destination[batch, head, row, column] = 0 if source is None else source[batch, head, row, column]
+def _limits(function: str, window: Any) -> tuple[Any, Any]:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple) or len(window) != 2:
+        raise cl.TypeCheckingError(f"{function}: 'window' must be a tuple of two, not {describe(window)}")
+    for limit in window:
+        if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 0):
+            raise cl.InvalidValueError(
+                f"{function}: a window's limit is None or an int from 0 up, not {limit}"
+            )
+    return window[0], window[1]

@@ -57,6 +57,12 @@ class Softmax:
     def normalizers(self) -> Any:
         return cl.rcp(_across_lanes(self.total, cl.add), approx=True)
 
+    def logarithms(self) -> Any:
+        """The natural logarithm of each row's sum, with the peak put back."""
+        return (self.peak * self.scale + cl.log2(_across_lanes(self.total, cl.add), approx=True)) * math.log(
+            2
+        )
+
     def _adding(self, sums: Any) -> Softmax:
         return Softmax(self.scale, self.peak, self.shift, self.total + sums)
 

@@ -38,7 +38,7 @@ class Config:
 
 def choose_config(shape: tuple[int, ...], multiprocessors: int, causal: bool, negate: bool) -> Config:
     """At dim 64 a softmax outlasts a turn, so three warpgroups are faster if there is work for them."""
-    batch, heads, length, dim = shape
+    batch, heads, length, dim = *shape[:3], 64 if shape[3] <= 64 else 128  # TMA pads with zeros
     two, three = Config(dim, causal, negate), Config(dim, causal, negate, groups=3, stages=3)
 
     def rows_in_series(config: Config) -> int:

@@ -1,1 +1,137 @@
-attention = packed_attention = None
+"""Attention's operators."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudalang import kernels
+from cudalang.compilation.specialization import Constant
+from cudalang.errors import TypeCheckingError, UnsupportedFeatureError
+from cudalang.kernels.attention.host import attention_gradients
+from cudalang.kernels.operators.defining import autocast, operator, row_major_like
+from cudalang.kernels.routing import entry_of
+
+# An operator cannot take a function, so it takes its place here. Those that compile alike have one.
+_functions: list[Callable[..., Any] | None] = [None]
+_places, _lock = {Constant(None): 0}, threading.Lock()
+
+
+@torch.compiler.assume_constant_result
+def _place_of(score_mod: Callable[..., Any] | None) -> int:
+    with _lock:
+        if (place := _places.setdefault(Constant(score_mod), len(_functions))) == len(_functions):
+            _functions.append(score_mod)
+    return place
+
+
+def _window(left: int | None, right: int | None) -> tuple[int | None, int | None] | None:
+    return None if left is None and right is None else (left, right)
+
+
+def _run_backward(
+    inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    causal, scale, left, right, function, score_args = options
+    scoring = causal, scale, _window(left, right), _functions[function], tuple(score_args)
+    is_ordered = torch.are_deterministic_algorithms_enabled()
+    return attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered)
+
+
+@operator(_run_backward)
+def _attention_backward(
+    inputs: list[Tensor],
+    lse: Tensor,
+    d_lse: Tensor,
+    starts: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    function: int,
+    score_args: list[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return row_major_like(inputs[0]), row_major_like(inputs[1]), row_major_like(inputs[2])
+
+
+def _gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    function: int,
+    score_args: list[Tensor],
+    output: tuple[Tensor, Tensor],
+    grad: tuple[Tensor, Tensor],
+) -> tuple[Any, ...]:
+    if any(each.requires_grad for each in score_args):
+        raise UnsupportedFeatureError("attention has no gradient for 'score_args'", "Detach them.")
+    options = causal, scale, left, right, function, score_args
+    return (
+        *_attention_backward([q, k, v, output[0], grad[0]], output[1], grad[1], starts, *options),
+        None,
+        None,
+    )
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *options: Any) -> Any:
+    scale, left, right, function, score_args = options
+    named = {
+        "window": _window(left, right),
+        "score_mod": _functions[function],
+        "score_args": tuple(score_args),
+    }
+    if starts is None:
+        return entry_of(kernels.attention)(q, k, v, causal, scale=scale, return_lse=True, **named)
+    return entry_of(kernels.packed_attention)(q, k, v, starts, causal, scale=scale, return_lse=True, **named)
+
+
+@operator(_run, _gradients)
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    function: int,
+    score_args: list[Tensor],
+) -> tuple[Tensor, Tensor]:
+    rows = q.shape[:3] if starts is None else q.shape[1::-1]
+    return row_major_like(q), q.new_empty(rows, dtype=torch.float32)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **options: Any) -> Any:
+    return packed_attention(q, k, v, None, causal, **options)
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    score_args: tuple[Tensor, ...] = (),
+    return_lse: bool = False,
+) -> Any:
+    if window is not None and not (isinstance(window, tuple) and len(window) == 2):
+        raise TypeCheckingError(f"attention: 'window' must be a tuple of two, not {window}")
+    if not isinstance(score_args, tuple) or not all(isinstance(each, Tensor) for each in score_args):
+        raise TypeCheckingError("attention: under autograd, 'score_args' must be a tuple of tensors")
+    options = bool(causal), scale, *(window or (None, None)), _place_of(score_mod), list(score_args)
+    out, lse = _attention(*autocast(q, k, v), starts, *options)
+    return (out, lse) if return_lse else out

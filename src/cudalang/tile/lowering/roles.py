@@ -17,14 +17,14 @@ from cudalang.tile.device import rings
 from cudalang.tile.lowering.access import run
 from cudalang.tile.lowering.rewriter import Rewriter
 from cudalang.tile.recording.buffers import OWN_THREAD, WARP, WARPGROUP, Team
-from cudalang.tile.recording.program import program
+from cudalang.tile.recording.program import program, step_of
 
-# The registers of a wgmma consumer and of a producer, by the number of consumers, and whether TMA loads all.
+# The registers of a wgmma consumer and of a producer, by the number of consumers, and whether threads gather.
 _REGISTERS = {
-    (256, True): (232, 40),
-    (256, False): (216, 72),
-    (384, True): (152, 40),
+    (256, False): (232, 40),
+    (256, True): (216, 72),
     (384, False): (152, 56),
+    (384, True): (152, 56),
 }
 
 
@@ -49,7 +49,8 @@ def split_roles(analysis: Analysis, body: list[Operation], ends: bool) -> None:
     by_threads = [ring for ring in filled if ring not in by_tma]
     uses_wgmma = "wgmma" in map(analysis.instruction_of, analysis.steps)
     may_rebalance = uses_wgmma and not ctx.function.bounds.max_registers_per_thread
-    registers = _REGISTERS.get((block.size, not by_threads)) if may_rebalance else None
+    gathers = any(step_of(op).source.rows is not None for ring in by_threads for op in ring.copies)
+    registers = _REGISTERS.get((block.size, gathers)) if may_rebalance else None
     if registers:
         ctx.function.bounds.min_blocks_per_sm = 1
     roles = ctx.append_structured(hir.If(), [(analysis.tiles.warp() < block.size // WARP).value])

@@ -1,4 +1,4 @@
-"""Attention for Hopper: one thread loads tiles, and warpgroups take turns at the tensor cores.
+"""Plain attention on Hopper, up to dim 128. One thread loads tiles, and the warpgroups take turns.
 
 In its turn a warpgroup starts two products: the scores of one block of keys, and the previous block's
 weights times its values. Its softmax then runs beside the other warpgroups' products. Blocks go from
@@ -21,9 +21,9 @@ _REGISTERS = {2: (24, 240), 3: (32, 160)}  # of the producer and of each consume
 
 @cl.kernel(thread_count=lambda config: 128 * (config.groups + 1), min_blocks_per_sm=1)
 def attention_kernel(
-    q: Any, k: Any, v: Any, out: Any, scale: float, schedule: Schedule, config: cl.Constant[Config]
+    q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, schedule: Schedule, config: cl.Constant[Config]
 ) -> None:
-    """`scale` is positive, and includes the factor that turns powers of e into powers of 2."""
+    """`scale` is positive, and includes log2(e), for powers of 2. `lse` may be None."""
     readers = pipeline.Wgmma(config.groups)
     rings = (
         create_ring(q, config.dim, config.rows, 2, readers),
@@ -44,7 +44,7 @@ def attention_kernel(
             _produce(*rings, cl.int32(k.shape[2]), schedule, config)
     else:
         cl.setmaxregister_increase(_REGISTERS[config.groups][1])
-        _consume(*rings, outlet, consumers, cl.int32(k.shape[2]), scale, schedule, config)
+        _consume(*rings, outlet, lse, consumers, cl.int32(k.shape[2]), scale, schedule, config)
 
 
 def _produce(q: Ring, k: Ring, v: Ring, key_count: Any, schedule: Schedule, config: Config) -> None:
@@ -67,6 +67,7 @@ def _consume(
     k: Ring,
     v: Ring,
     outlet: Outlet,
+    lse: Any,
     role: pipeline.Role,
     key_count: Any,
     scale: Any,
@@ -148,6 +149,8 @@ def _consume(
         q_at = q.release(q_at)
         index += 1
         finished, factors = place, per_element(softmax.normalizers(), len(output))
+        if lse is not None:
+            _store_logarithms(lse, softmax.logarithms(), *place)
         if index == tile_count:
             break
         # The next tile's first scores share a turn with this tile's last values.
@@ -159,6 +162,14 @@ def _consume(
     if group == 0:
         take_turn()  # leaves no arrival behind
     outlet.drain()
+
+
+def _store_logarithms(lse: Any, values: Any, row: Any, head: Any, batch: Any) -> None:
+    """Of the four lanes that share two rows, the first two each store one."""
+    line, member = divmod(cl.lane_index(), 4)
+    if member < 2 and (row := row + line + 8 * member) < lse.shape[2]:
+        lse[batch, head, row] = cl.where(member == 0, values[0], values[1])
+    cl.syncwarp()  # or ptxas takes the caller's loop for divergent, and avoids uniform registers
 
 
 def _start_adding(output: Any, weights: Any, v: Ring, v_at: pipeline.State) -> Any:

@@ -31,7 +31,7 @@ def refuse_fp8_gradients(function: str, **factors: Tensor) -> None:
 
 def is_column_major(matrices: Tensor) -> bool:
     """A gradient is laid out as its operand is, or autograd would copy it."""
-    return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
+    return bool(matrices.stride(-2) == 1 and matrices.stride(-1) != 1)
 
 
 def _summed_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 import cudalang as cl
-from cudalang.kernels.rows.dealing import WARP, RowAxes, RowTiling, row_at
+from cudalang.kernels.rows.dealing import LINE_VECTORS, WARP, RowAxes, RowTiling, row_at
 from cudalang.kernels.rows.layout import Rows
 
 THREADS = 128
+SKEWED_FROM = 1024  # vectors in a row; in a shorter one, the idle lanes could cost a block
 
 
 @cl.kernel(max_threads_per_block=THREADS)
@@ -29,11 +30,13 @@ def map_rows(stream: Any, arrays: Any, op: Any, rows: Rows) -> None:
     if rows.count == 0 or rows.width == 0:
         return
     pieces = op.pieces if rows.vector > 1 else 4
-    needed, threads = cl.cdiv(max(rows.width // rows.vector - rows.ragged, 1), pieces), 4
+    vectors = max(rows.width // rows.vector - rows.ragged, 1)
+    skewed = rows.vector > 1 and vectors >= SKEWED_FROM and rows.width % (LINE_VECTORS * rows.vector) != 0
+    needed, threads = cl.cdiv(vectors + skewed * (LINE_VECTORS - 1), pieces), 4
     while threads < min(needed, THREADS):
         threads *= 2
     parts, height = cl.cdiv(needed, threads), THREADS // threads
-    tiling = RowTiling(rows.vector, pieces, min(threads, WARP), rows.ragged, "block")
+    tiling = RowTiling(rows.vector, pieces, min(threads, WARP), rows.ragged, "block", skewed)
     for fits, layout in rows.layouts():
         if fits:
             blocks, arguments = (

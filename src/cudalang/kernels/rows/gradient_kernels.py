@@ -134,7 +134,10 @@ def staged_gradients(
                 row.store(dataclasses.replace(pieces[i], exists=True), result)
                 own = tuple([old + share for old, share in zip(own, shares, strict=True)])
             updated = (*updated, own)
-            if i < each:
+            if stages == 1 and i < each:  # nothing else is on its way
+                fetch(step + 1, i)
+        if stages > 1:
+            for i in numbers[:each]:
                 fetch(step + stages, i)
         cl.copy_async_commit_group()
         return updated
@@ -149,9 +152,9 @@ def staged_gradients(
     for step in cl.range(
         cl.int32(cl.cdiv(cl.cdiv(layout.rows - first.index, blocks) - leader, teams)), unroll=1
     ):
-        next_ends = load_ends(step + 1)
+        current, ends = (ends, load_ends(step + 1)) if stages > 1 else (load_ends(step), ends)
         cl.copy_async_wait_group(stages - 1)
-        sums, ends = run_step(step, ends, sums), next_ends
+        sums = run_step(step, current, sums)
     cl.copy_async_wait_group(0)
     for at, partial in enumerate(partials):
         _add_over_teams([own[at] for own in sums], first, stash, partial)

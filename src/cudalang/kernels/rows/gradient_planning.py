@@ -36,8 +36,8 @@ class _Plan(NamedTuple):
 def _staging(stream: Any, rows: Rows, weight: Any) -> _Plan:
     """One block fills a multiprocessor, so that there are few partial sums."""
     vectors = max(rows.width // rows.vector - rows.ragged, 1)
-    lanes = WARP
-    while lanes > 4 and vectors <= lanes // 2 * PIECES:
+    lanes = WARP  # a ragged row has up to 16 single elements, and a thread has registers for one
+    while lanes > (16 if rows.ragged else 4) and vectors <= lanes // 2 * PIECES:
         lanes //= 2
     teams = max(MAX_WARPS * WARP // (cl.cdiv(vectors, lanes * PIECES) * lanes), 1)
     pieces = cl.cdiv(vectors, MAX_WARPS * WARP // teams // lanes * lanes)

@@ -77,7 +77,7 @@ class RmsNorm:
 class LayerNorm:
     """Its summary is a count, a centre near the mean, and the sums of `x - centre` and of its square.
 
-    The first sum corrects the centre's rounding error, so a mean far from zero costs no accuracy.
+    The first sum corrects the centre's error, so a mean far from zero costs no accuracy.
     """
 
     weight: Any
@@ -90,15 +90,22 @@ class LayerNorm:
     lookahead = 2
 
     def summarize(self, pieces: Any, held: Any) -> cl.Vector:
-        count = sum([cl.where(piece.exists, cl.float32(piece.length), 0.0) for piece in pieces])
-        centre = _mean(sum([cl.float32(values).reduce("add") for values in held]), count)
+        counts = [cl.where(piece.exists, cl.float32(piece.length), 0.0) for piece in pieces]
+        # The centre of eight vectors comes from two, or all would stay in registers as float32. If a
+        # thread has any elements, some are in the sample.
+        taken = 2 if sum([piece.length > 1 for piece in pieces]) > 4 else 4
+        sample = [i for i, piece in enumerate(pieces) if i < taken or piece.length == 1]
+        centre = _mean(
+            sum([cl.float32(held[i]).reduce("add") for i in sample]), sum([counts[i] for i in sample])
+        )
         offsets = [centred(values, centre, piece) for piece, values in zip(pieces, held, strict=True)]
         first = sum([each.reduce("add") for each in offsets])
-        return cl.Vector(count, centre, first, sum([(each * each).reduce("add") for each in offsets]))
+        return cl.Vector(sum(counts), centre, first, sum([(each * each).reduce("add") for each in offsets]))
 
     def merge(self, summaries: Any, lanes: int) -> cl.Vector:
         count = cl.warp_reduce(sum([each[0] for each in summaries]), width=lanes)
-        centre = _mean(cl.warp_reduce(sum([each[0] * each[1] for each in summaries]), width=lanes), count)
+        total = cl.warp_reduce(sum([each[0] * each[1] + each[2] for each in summaries]), width=lanes)
+        centre = _mean(total, count)
         first = second = cl.float32(0)
         for own_count, own_centre, own_first, own_second in summaries:
             shift = own_centre - centre

@@ -17,6 +17,10 @@ from cudalang.kernels.attention.host import attention_gradients
 from cudalang.kernels.grouped.host import gathered_rows, grouped_outer, summed_rows
 from cudalang.kernels.matmul import mma
 from cudalang.kernels.matmul.column_sums import column_sums
+from cudalang.kernels.rows.cross_entropy import cross_entropy_gradient, losses_and_records
+from cudalang.kernels.rows.host import norm_gradients, softmax_gradient
+from cudalang.kernels.rows.rope import rope_gradient
+from cudalang.kernels.rows.swiglu import swiglu_gradients
 from cudalang.kernels.scaled.host import scale_gradients
 
 ROOT = Path(__file__).parents[1]
@@ -83,6 +87,19 @@ def rows() -> None:
     for width, dtype in itertools.product((7, 1024, 3000, 16384, 50257, 131072), (np.float32, np.float16)):
         cl.kernels.softmax(x := random(5, width, dtype=dtype))
         cl.kernels.rms_norm(x, random(width, dtype=dtype), 1e-5)
+        cl.kernels.layer_norm(x, x[0], x[0])
+        loss, records = losses_and_records(x, np.array([0, width - 1, -100, 3, 5]), -100, "mean")
+        cross_entropy_gradient(loss, x, records)
+        swiglu_gradients(cl.kernels.swiglu(x, x), x, x)
+    # Enough rows that each team reuses its stages.
+    for height, width in ((9000, 7), (7000, 1024), (1700, 3001), (400, 16384), (5, 50257)):
+        x, weight = random(height, width), random(width)
+        softmax_gradient(x, x, -1)
+        norm_gradients(x, x, weight, None, 1e-5, False, True)
+        norm_gradients(x, x, weight, weight, 1e-5, True, True)
+    for dim in (6, 128):
+        x, table = random(2, 33, 3, dim).transpose(0, 2, 1, 3), random(33, dim)
+        rope_gradient(cl.kernels.rope(x, table, table), table, table)
 
 
 LIBRARY = {

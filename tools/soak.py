@@ -19,10 +19,9 @@ from random import Random
 from typing import Any, NamedTuple
 
 import torch
-from soak_cases import Case, attention_options, library, products, tiles
+from soak_cases import Case, attention_options, library, products, rows, tiles
 
 import cudalang as cl
-from cudalang import kernels
 
 ROUND = 18  # launches that run before their results are compared
 ROUNDS_IN_REPORT = 10  # to the watchdog
@@ -54,8 +53,7 @@ SUBJECTS = {
     "scaled_matmul, gradients": Subject(products.scaled_gradients, 0.01, 2),
     "grouped_matmul": Subject(products.grouped, 0.05, 6),
     "grouped_matmul, gradients": Subject(products.grouped_gradients, 0.03, 3),
-    "softmax": Subject(partial(library.rows, function=kernels.softmax), 0.05, 6),
-    "rms_norm": Subject(partial(library.rows, function=kernels.rms_norm), 0.05, 6),
+    **{name: Subject(*subject) for name, subject in rows.SUBJECTS.items()},
     **{name: Subject(draw, 0.12 / len(tiles.CASES), 2) for name, draw in tiles.CASES.items()},
 }
 

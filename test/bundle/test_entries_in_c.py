@@ -334,7 +334,7 @@ def test_the_librarys_softmax(link, tmp_path):
     shapes = [(3, 5), (70, 64), (9, 1001), (2, 4096), (5, 30_000), (2, 200_001), (1, 3_000_000), (0, 8)]
     cases = [(Array(shape), Array(shape, address=1 << 41)) for shape in shapes]
     rows = cl.ArrayConstraint(cl.float32, 2, stride_constant=(None, 1), base_addr_divisible_by=16)
-    linked, loaded = link(cl.kernels.softmax, cl.KernelSignature([rows, rows]), cases), cl.load(tmp_path)
+    linked, loaded = link(cl.kernels.softmax, cl.KernelSignature([rows, -1, rows]), cases), cl.load(tmp_path)
     for (x, out), function in zip(cases, linked.functions, strict=True):
         message, launches = linked.outcome(function)
         assert message is None and len(launches) == (x is not cases[-1][0])

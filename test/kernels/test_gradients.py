@@ -1,4 +1,4 @@
-"""The library has no backward kernels, and autograd never takes that for a gradient of zero."""
+"""Calls with `out=`, `stream=` or an epilogue have no gradient, and autograd never takes that for zero."""
 
 import gc
 import subprocess
@@ -55,22 +55,21 @@ def over_a_view(x):
 
 
 USES = {
-    "softmax": kernels.softmax,
+    "softmax on a stream": lambda x: kernels.softmax(x, stream=cl.default_stream()),
     "softmax in place": lambda x: kernels.softmax(y := 2 * x, out=y),
     "softmax into a view": into_a_view,
     "softmax over a view": over_a_view,
-    "rms_norm": lambda x: kernels.rms_norm(x, ones(64)),
+    "layer_norm": lambda x: kernels.layer_norm(x, out=ones(8, 64)),
+    "swiglu": lambda x: kernels.swiglu(x, x, out=ones(8, 64)),
+    "rope": lambda x: kernels.rope(x, ones(64), ones(64), out=ones(8, 64)),
     "rms_norm by a weight": lambda x: kernels.rms_norm(ones(8, 64), weight=x[0], out=ones(8, 64)),
-    "matmul": lambda x: kernels.matmul(x, ones(64, 64)),
+    "matmul": lambda x: kernels.matmul(x, ones(64, 64), out=ones(8, 64)),
     "matmul with a bias": lambda x: with_extras(ones(8, 64), x)[0],
     "matmul with a second result": lambda x: with_extras(x, ones(8, 64))[1],
-    "attention": lambda x: kernels.attention(ones(1, 1, 8, 64), ones(1, 1, 8, 64), x[None, None]),
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.needs("sm_90a")] * (name == "attention")) for name in USES]
-)
+@pytest.mark.parametrize("name", USES)
 def test_inference_works_and_backward_fails(name):
     x = ones(8, 64, grad=True)
     result = USES[name](x)
@@ -82,7 +81,7 @@ def test_inference_works_and_backward_fails(name):
 
 def test_other_gradients_are_unaffected():
     x, scale = ones(8, 64, grad=True), ones(1, grad=True)
-    (by_scale,) = torch.autograd.grad((scale * kernels.softmax(x)).sum(), scale)
+    (by_scale,) = torch.autograd.grad((scale * kernels.softmax(x, out=ones(8, 64))).sum(), scale)
     (x + kernels.softmax(x.detach())).sum().backward()
     assert by_scale == 8 and (x.grad == 1).all()
 
@@ -98,11 +97,12 @@ def test_results_that_autograd_cannot_track():
 
 def test_forward_mode_and_function_transforms():
     x = ones(8, 64)
-    with forward_ad.dual_level(), torch.no_grad(), no_gradient():
+    refused = pytest.raises(cl.UnsupportedFeatureError, match="has no (gradient|forward-mode derivative)")
+    with forward_ad.dual_level(), torch.no_grad(), refused:
         kernels.softmax(forward_ad.make_dual(x, x))
-    with no_gradient():
+    with refused:
         torch.func.jvp(kernels.softmax, (x,), (x,))
-    with pytest.raises(cl.InvalidValueError, match="'x': this Tensor has no memory of its own"):
+    with pytest.raises(cl.UnsupportedFeatureError, match=r"torch\.func cannot differentiate"):
         torch.func.grad(lambda x: (x + kernels.softmax(x)).sum())(x)
 
 
@@ -118,7 +118,9 @@ def test_a_reused_result_lets_go_of_earlier_inputs():
 
 
 def test_under_torch_compile():
-    layer = torch.compile(lambda x, weight: x + kernels.rms_norm(2 * x, weight), backend="aot_eager")
+    layer = torch.compile(
+        lambda x, weight: x + kernels.rms_norm(2 * x, weight, out=ones(8, 64)), backend="aot_eager"
+    )
     result = layer(ones(8, 64), ones(64, grad=True))
     assert (result == 2).all()
     with no_gradient("rms_norm"):

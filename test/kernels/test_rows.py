@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import cudalang as cl
-from cudalang.kernels.rows.host import rms_norm, softmax
+from cudalang.kernels import layer_norm, rms_norm, softmax
 from support import array, zeros
 
 FLOATS = [cl.float32, cl.bfloat16, cl.float16]
 GUARD = 7.0
 
-each_function = pytest.mark.parametrize("function", [softmax, rms_norm])
+each_function = pytest.mark.parametrize("function", [softmax, rms_norm, layer_norm])
 
 
 def random(shape, dtype, seed=0):
@@ -22,9 +22,11 @@ def random(shape, dtype, seed=0):
     return values
 
 
-def reference(function, x, weight=None, eps=1e-6):
+def reference(function, x, weight=None, eps=1e-6, bias=0):
     x = x.astype(np.float64)
     with np.errstate(all="ignore"):
+        if function is layer_norm:
+            return reference(rms_norm, x - x.mean(-1, keepdims=True), weight, eps) + np.float64(bias)
         if function is rms_norm:
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight.astype(np.float64)
         powers = np.exp(x - x.max(-1, keepdims=True))
@@ -33,12 +35,16 @@ def reference(function, x, weight=None, eps=1e-6):
 
 def check(function, x, *operands, **options):
     """The result is float32's, rounded once."""
-    if function is rms_norm and not operands:
-        operands = (random(x.shape[-1], cl.dtypes.from_numpy(x.dtype), seed=1),)
-    expected, limits = reference(function, x, *operands), ml_dtypes.finfo(x.dtype)
+    if function is not softmax and not operands:
+        weight, bias = (random(x.shape[-1], cl.dtypes.from_numpy(x.dtype), seed) for seed in (1, 2))
+        operands = (weight,) if function is rms_norm else (weight, bias, 1e-6)
+    in_order = (operands[0], operands[2], operands[1]) if function is layer_norm else operands
+    expected, limits = reference(function, x, *in_order), ml_dtypes.finfo(x.dtype)
     actual = function(x, *operands, **options)
     assert actual.dtype == x.dtype and actual is options.get("out", actual)
     relative, absolute = float(limits.eps) / 2 + 5e-6, max(float(limits.smallest_subnormal), 2.0**-126)
+    if function is layer_norm:  # its terms, of about this size, can cancel
+        absolute += 2.0**-23 * 30
     np.testing.assert_allclose(actual.astype(np.float64), expected, relative, absolute)
     return actual
 
@@ -174,10 +180,33 @@ def test_rms_norm_of_extreme_numbers_is_torchs(dtype):
         torch.testing.assert_close(rms_norm(x, weight, eps, stream=cl.Simulator()), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("width", [7, 1000, 20_001])
+def test_layer_norm_far_from_zero_and_with_outliers(width):
+    x = random((4, width), cl.float32)
+    x[0] += 1e6
+    x[1], x[2, 0], x[3, -1] = 12_345.678, 1e4, -1e4
+    check(layer_norm, x)
+
+
+def test_norms_without_weights():
+    x, one = random((3, 40), cl.float32), np.ones(40, np.float32)
+    np.testing.assert_array_equal(rms_norm(x), rms_norm(x, one))
+    np.testing.assert_allclose(layer_norm(x), layer_norm(x, one, 0 * one), 1e-6)
+    np.testing.assert_allclose(layer_norm(x, bias=x[0]), layer_norm(x, one, x[0]), 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("dim", [0, -2, 2])
+def test_softmax_along_any_axis(dim):
+    x = random((3, 5, 8), cl.float32)
+    np.testing.assert_allclose(
+        softmax(x, dim), reference(softmax, x.swapaxes(dim, -1)).swapaxes(dim, -1), 5e-6
+    )
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (2, 0, 5), (0,)])
 def test_empty_input(shape):
     x = zeros(shape, cl.float32)
-    assert softmax(x).shape == rms_norm(x, zeros(shape[-1], cl.float32)).shape == shape
+    assert layer_norm(x).shape == softmax(x).shape == rms_norm(x, zeros(shape[-1], cl.float32)).shape == shape
 
 
 @pytest.mark.gpu
@@ -201,7 +230,10 @@ X = np.zeros((4, 8), np.float32)
         (lambda: softmax(X[1:], out=X[:-1]), cl.InvalidValueError, "may overlap 'x'"),
         (lambda: rms_norm(X, X[0], out=X), cl.InvalidValueError, "may overlap 'weight'"),
         (lambda: rms_norm(X, X[0, 1:]), cl.InvalidValueError, r"'weight' must have shape \(8,\)"),
-        (lambda: rms_norm(X, None), cl.TypeCheckingError, "'weight' must be an array"),
+        (lambda: rms_norm(X, 2.0), cl.TypeCheckingError, "'weight' must be an array"),
+        (lambda: softmax(X, 2), cl.InvalidValueError, "'dim' is 2, but 'x' has 2 axes"),
+        (lambda: layer_norm(X, None, X), cl.InvalidValueError, r"layer_norm: 'bias' must have shape \(8,\)"),
+        (lambda: layer_norm(X, None, X[0], out=X), cl.InvalidValueError, "may overlap 'bias'"),
         (lambda: rms_norm(X, X[0], "small"), cl.TypeCheckingError, "'eps': a str cannot be passed"),
         (lambda: rms_norm(X, X[0], -1.0), cl.InvalidValueError, "'eps' must be finite"),
     ],

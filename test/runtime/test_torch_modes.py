@@ -36,7 +36,7 @@ tuned_copy = cl.autotune({"thread_count": [1, 2]}, block_count=1, progress=False
     [
         ("cl.launch", lambda x: cl.launch(None, 1, 1, copy, (x, x))),
         ("cl.launch", lambda x: tuned_copy.launch(None, (x, x))),
-        ("^softmax", lambda x: kernels.softmax(x)),
+        ("^softmax", lambda x: kernels.softmax(x, out=x)),
     ],
 )
 def test_a_tracer_refuses_a_launch(tracer, name, function):

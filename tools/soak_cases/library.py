@@ -1,6 +1,5 @@
 """Draws cases of the library's functions."""
 
-from collections.abc import Callable
 from random import Random
 
 import torch
@@ -37,10 +36,3 @@ def attention(random: Random, dims: tuple[int, ...] = (64, 128), causal: bool | 
     q = normal(batch, queries, key_heads * size(random, 3), dim, dtype=dtype)
     k, v = normal(2, batch, keys, key_heads, dim, dtype=dtype)
     return attention_of(q * random.choice([1, 8]), k, v, random.random() < 0.5 if causal is None else causal)
-
-
-def rows(random: Random, function: Callable[..., object]) -> Case:
-    width, dtype = round(2 ** random.uniform(4, 20)), random.choice([*HALVES, torch.float32])
-    x = normal(size(random, max(2**25 // width, 1)), width, dtype=dtype)
-    operands = (x,) if function is kernels.softmax else (x, normal(width, dtype=dtype))
-    return Case(f"{tuple(x.shape)}, {dtype}", lambda out: function(*operands, out=out), x.shape, dtype)

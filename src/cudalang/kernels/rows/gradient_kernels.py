@@ -125,7 +125,8 @@ def staged_gradients(
             parts = [terms(pieces[i], held(i)[0], times_weight(i, held(i)[1])) for i in numbers]
             return add_over_team(sum(parts[1:], parts[0]), step, turn)
 
-        row, summary, updated = row_of(step), op.summarize(total), ()
+        row, summary = row_of(step), op.summarize(total)
+        updated: tuple[Any, ...] = ()
         for i in numbers:
             own = sums[i]
             if pieces[i].exists & (row.index < layout.rows):

@@ -40,9 +40,10 @@ def device() -> torch.device:
 
 SUBJECTS = {
     "attention, causal, long": Subject(library.long_causal_attention, 0.1, 1),
-    "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.45, 30),
+    "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.8, 30),
     "attention": Subject(library.attention, 0.1, 8),
-    "attention, with options": Subject(attention_options.with_options, 0.02, 4),
+    "attention, with options": Subject(attention_options.with_options, 0.02, 3),
+    "packed_attention": Subject(partial(attention_options.with_options, is_packed=True), 0.02, 3),
     "attention, gradients": Subject(attention_options.gradients, 0.03, 4),
     "matmul": Subject(products.matmul, 0.08, 8),
     "matmul, batched": Subject(products.batched, 0.03, 5),

@@ -67,7 +67,8 @@ def main() -> None:
         distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     ours, theirs = (train(ops, options, device) for ops in (kernels, Torch))
     torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=0)
-    print("losses:", *(f"{own:.3f} (torch {other:.3f})" for own, other in zip(ours, theirs, strict=True)))
+    pairs = (f"{own:.3f} (torch {other:.3f})" for own, other in zip(ours, theirs, strict=True))
+    print(f"losses: {', '.join(pairs)}")
     if options.parallel:
         distributed.destroy_process_group()
 

@@ -15,10 +15,10 @@ def capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
     return 20 * cl.tanh(score / 20, approx=True)
 
 
-def _draw(random: Random) -> tuple[list[torch.Tensor], torch.Tensor | None, dict[str, Any]]:
+def _draw(random: Random, is_packed: bool) -> tuple[list[torch.Tensor], torch.Tensor | None, dict[str, Any]]:
     dim, key_heads, tokens = random.choice([40, 64, 128, 192, 256]), size(random, 4), size(random, 2500)
     heads, starts = (key_heads * size(random, 3), key_heads, key_heads), None
-    if random.random() < 0.4:
+    if is_packed:
         starts = torch.tensor([0, *sorted(random.choices(range(tokens), k=size(random, 20))), tokens]).int()
     shapes = [(2, count, tokens, dim) if starts is None else (tokens, count, dim) for count in heads]
     options = {
@@ -35,8 +35,8 @@ def _attend(operands: list[torch.Tensor], starts: torch.Tensor | None, **options
     return kernels.packed_attention(*operands, starts, **options)
 
 
-def with_options(random: Random) -> Case:
-    operands, starts, options = _draw(random)
+def with_options(random: Random, is_packed: bool = False) -> Case:
+    operands, starts, options = _draw(random, is_packed)
     q = operands[0]
     return Case(
         f"{tuple(q.shape)}, {options}",
@@ -48,7 +48,7 @@ def with_options(random: Random) -> Case:
 
 def gradients(random: Random) -> Case:
     """Unless the order of its sums is fixed, the queries' gradient is not compared."""
-    (operands, starts, options), is_ordered = _draw(random), random.random() < 0.3
+    (operands, starts, options), is_ordered = _draw(random, random.random() < 0.4), random.random() < 0.3
     result, lse = _attend(operands, starts, return_lse=True, **options)
     inputs, compared = (*operands, result, torch.randn_like(result)), slice(0 if is_ordered else 1, None)
     scoring = options["causal"], None, options["window"], options["score_mod"], ()

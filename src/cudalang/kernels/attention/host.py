@@ -82,13 +82,13 @@ def packed_attention(
     name = "packed_attention"
     _check_operands(name, q, k, v, 3)
     _check_starts(starts, q)
-    arrays = [_as_batch(x) for x in (q, k, v)]
-    band, scoring = _options(name, *arrays[:2], causal, scale, window, score_mod, score_args, stream)
+    first, second, third = [_as_batch(x) for x in (q, k, v)]
+    band, scoring = _options(name, first, second, causal, scale, window, score_mod, score_args, stream)
     out = operands.result(name, out, q.shape, q.dtype, stream, q, q=q, k=k, v=v, starts=starts)
     lse = cl.empty_like(q, q.shape[1::-1], cl.float32, stream=stream) if return_lse else None
     if not operands.is_empty(q):
         problem = launching.Problem(stream, launching.slots_of(starts, len(q), stream), band, scoring)
-        launching.attend(*arrays, _as_batch(out), _as_batch(lse), problem, window is None)
+        launching.attend(first, second, third, _as_batch(out), _as_batch(lse), problem, window is None)
     return (out, lse) if return_lse else out
 
 
@@ -113,7 +113,9 @@ def attention_gradients(
     dq, dk, dv = gradients = tuple([cl.empty_like(x, stream=stream) for x in inputs[:3]])
     if starts is not None:
         inputs, lses, gradients = [tuple([_as_batch(x) for x in each]) for each in (inputs, lses, gradients)]
-    band, scoring = _options("attention", *inputs[:2], causal, scale, window, score_mod, score_args, stream)
+    band, scoring = _options(
+        "attention", inputs[0], inputs[1], causal, scale, window, score_mod, score_args, stream
+    )
     if operands.is_empty(dq) or operands.is_empty(dk):
         for each in gradients:
             launching.fill(each, 0.0, stream)

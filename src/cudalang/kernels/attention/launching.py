@@ -50,7 +50,8 @@ class Problem:
         on_hopper, chosen = self.is_on_hopper, None
         for width, choices in cl.static_iter(reversed(table.items())):
             if chosen is None or dim <= width:
-                chosen = Tiling(width, *choices[not on_hopper], on_hopper)
+                queries, keys, threads = choices[not on_hopper]
+                chosen = Tiling(width, queries, keys, threads, on_hopper)
         return chosen  # type: ignore[return-value]
 
     def launch(self, kernel: Any, x: Any, height: Any, *arguments: Any) -> None:

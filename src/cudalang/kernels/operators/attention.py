@@ -21,7 +21,7 @@ _functions: list[Callable[..., Any] | None] = [None]
 _places, _lock = {Constant(None): 0}, threading.Lock()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _place_of(score_mod: Callable[..., Any] | None) -> int:
     with _lock:
         if (place := _places.setdefault(Constant(score_mod), len(_functions))) == len(_functions):

@@ -28,40 +28,37 @@ def _chosen(result: Any, a: Any, b: Any) -> Sequence[Any]:
 
 
 # By the name in C or in PTX: the derivative by each operand, given the result and the operands.
-_RULES: dict[str, _Partials] = {
-    name: rule
-    for names, rule in {
-        "add": lambda r, a, b: (1, 1),
-        "sub": lambda r, a, b: (1, -1),
-        "mul": lambda r, a, b: (b, a),
-        "div": lambda r, a, b: (functions.rcp(b), -r * functions.rcp(b)),
-        "fma": lambda r, a, b, c: (b, a, 1),
-        "neg": lambda r, a: (-1,),
-        "abs": lambda r, a: ((a > 0).astype(float32) - (a < 0).astype(float32),),
-        "min max": _chosen,
-        "cvt": lambda r, a: (1,),
-        "rounding": lambda r, a: (0,),
-        "rcp": lambda r, a: (-r * r,),
-        "sqrt": lambda r, a: (0.5 * functions.rcp(r),),
-        "rsqrt": lambda r, a: (-0.5 * r * r * r,),
-        "pow": lambda r, a, b: (b * a ** (b - 1), r * functions.log(a)),
-        "exp": lambda r, a: (r,),
-        "expm1": lambda r, a: (r + 1,),
-        "exp2 ex2": lambda r, a: (r * math.log(2),),
-        "log": lambda r, a: (functions.rcp(a),),
-        "log1p": lambda r, a: (functions.rcp(a + 1),),
-        "log2 lg2": lambda r, a: (functions.rcp(a * math.log(2)),),
-        "sin": lambda r, a: (functions.cos(a),),
-        "cos": lambda r, a: (-functions.sin(a),),
-        "tan": lambda r, a: (1 + r * r,),
-        "atan": lambda r, a: (functions.rcp(1 + a * a),),
-        "sinh": lambda r, a: (functions.cosh(a),),
-        "cosh": lambda r, a: (functions.sinh(a),),
-        "tanh": lambda r, a: (1 - r * r,),
-        "erf": lambda r, a: (functions.exp(-a * a) * (2 / math.sqrt(math.pi)),),
-    }.items()
-    for name in names.split()
+_RULES_BY_NAMES: dict[str, _Partials] = {
+    "add": lambda r, a, b: (1, 1),
+    "sub": lambda r, a, b: (1, -1),
+    "mul": lambda r, a, b: (b, a),
+    "div": lambda r, a, b: (functions.rcp(b), -r * functions.rcp(b)),
+    "fma": lambda r, a, b, c: (b, a, 1),
+    "neg": lambda r, a: (-1,),
+    "abs": lambda r, a: ((a > 0).astype(float32) - (a < 0).astype(float32),),
+    "min max": _chosen,
+    "cvt": lambda r, a: (1,),
+    "rounding": lambda r, a: (0,),
+    "rcp": lambda r, a: (-r * r,),
+    "sqrt": lambda r, a: (0.5 * functions.rcp(r),),
+    "rsqrt": lambda r, a: (-0.5 * r * r * r,),
+    "pow": lambda r, a, b: (b * a ** (b - 1), r * functions.log(a)),
+    "exp": lambda r, a: (r,),
+    "expm1": lambda r, a: (r + 1,),
+    "exp2 ex2": lambda r, a: (r * math.log(2),),
+    "log": lambda r, a: (functions.rcp(a),),
+    "log1p": lambda r, a: (functions.rcp(a + 1),),
+    "log2 lg2": lambda r, a: (functions.rcp(a * math.log(2)),),
+    "sin": lambda r, a: (functions.cos(a),),
+    "cos": lambda r, a: (-functions.sin(a),),
+    "tan": lambda r, a: (1 + r * r,),
+    "atan": lambda r, a: (functions.rcp(1 + a * a),),
+    "sinh": lambda r, a: (functions.cosh(a),),
+    "cosh": lambda r, a: (functions.sinh(a),),
+    "tanh": lambda r, a: (1 - r * r,),
+    "erf": lambda r, a: (functions.exp(-a * a) * (2 / math.sqrt(math.pi)),),
 }
+_RULES = {name: rule for names, rule in _RULES_BY_NAMES.items() for name in names.split()}
 _HIDES_ITS_OPERANDS = hir.Bitcast | hir.Pack | hir.Store | hir.InlinePtx
 
 

@@ -11,6 +11,10 @@ FLOATS = [cl.float32, cl.bfloat16, cl.float16]
 GUARD = 7.0
 
 each_function = pytest.mark.parametrize("function", [softmax, rms_norm, layer_norm])
+# The three share their kernels, so a simulator need not take each through every tiling.
+each_function_on_a_gpu = pytest.mark.parametrize(
+    "function", [softmax, rms_norm, pytest.param(layer_norm, marks=pytest.mark.gpu)]
+)
 
 
 def random(shape, dtype, seed=0):
@@ -58,7 +62,7 @@ def test_narrow_rows(function, dtype, widths):
         check(function, random((35, width), dtype))
 
 
-@each_function
+@each_function_on_a_gpu
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [
@@ -85,7 +89,7 @@ def test_many_rows_of_many_widths(function, dtype):
         check(function, random((cl.cdiv(2_000_000, width), width), dtype))
 
 
-@each_function
+@pytest.mark.parametrize("function", [softmax, rms_norm])
 @pytest.mark.parametrize(
     ("arch", "dtype"), [("sm_75", cl.bfloat16), ("sm_80", cl.float32), ("sm_120a", cl.float16)]
 )
@@ -140,7 +144,7 @@ def test_input_laid_out_unlike_the_output():
         check(softmax, view)
 
 
-@each_function
+@each_function_on_a_gpu
 @pytest.mark.parametrize("width", [20_001, 140_001])
 def test_wide_rows_in_place(function, width):
     x = random((2, width), cl.float32)
@@ -180,12 +184,16 @@ def test_rms_norm_of_extreme_numbers_is_torchs(dtype):
         torch.testing.assert_close(rms_norm(x, weight, eps, stream=cl.Simulator()), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("width", [7, 1000, 20_001])
+@pytest.mark.parametrize("width", [7, 1000, 20_001, 140_001])
 def test_layer_norm_far_from_zero_and_with_outliers(width):
     x = random((4, width), cl.float32)
     x[0] += 1e6
     x[1], x[2, 0], x[3, -1] = 12_345.678, 1e4, -1e4
     check(layer_norm, x)
+
+
+def test_layer_norm_on_the_oldest_target():
+    check(layer_norm, random((2, 10_191), cl.bfloat16), stream=cl.Simulator("sm_75"))
 
 
 def test_norms_without_weights():

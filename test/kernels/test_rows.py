@@ -47,9 +47,11 @@ def check(function, x, *operands, **options):
     actual = function(x, *operands, **options)
     assert actual.dtype == x.dtype and actual is options.get("out", actual)
     relative, absolute = float(limits.eps) / 2 + 5e-6, max(float(limits.smallest_subnormal), 2.0**-126)
-    if function is layer_norm:  # its terms, of about this size, can cancel
-        absolute += 2.0**-23 * 30
-    np.testing.assert_allclose(actual.astype(np.float64), expected, relative, absolute)
+    unit = 1.0
+    if function is layer_norm:  # its terms can cancel, so their last bits count and not the result's
+        unit = absolute + 2.0**-21 * sum(abs(each.astype(np.float64)) for each in operands[:2])
+        absolute = 1.0
+    np.testing.assert_allclose(actual.astype(np.float64) / unit, expected / unit, relative, absolute)
     return actual
 
 

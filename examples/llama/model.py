@@ -133,4 +133,6 @@ class Llama(nn.Module):
         """The layers share one compilation, which takes far less time than one of the whole."""
         for layer in self.layers:
             layer.compile(fullgraph=True)
-        self.loss = torch.compile(self.loss, fullgraph=True)
+        # Uncompiled, cudalang's loss writes its gradient over the logits, the largest array of all.
+        if self.cross_entropy is Torch.cross_entropy:
+            self.loss = torch.compile(self.loss, fullgraph=True)

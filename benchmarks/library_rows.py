@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from timing import relative_error
+from torch._functorch import config as autograd_config
 from torch.nn import functional
 
 from cudalang import kernels
@@ -140,7 +141,7 @@ def beside_a_copy(random: Random, backward: bool):
 
 def beside_torch_compile(random: Random, name: str):
     # With donated buffers, a compiled backward pass can run only once.
-    with torch._functorch.config.patch(donated_buffer=False):
+    with autograd_config.patch(donated_buffer=False):
         for width, dtype in shapes(name, random):
             rows = random.choice([each for each in TOKENS if each * width <= 1 << 29] or TOKENS[:1])
             operands = FUNCTIONS[name].operands(rows, width, dtype)

@@ -125,14 +125,16 @@ class Llama(nn.Module):
             x = layer(x, cos, sin)
         return self.loss(x, targets)
 
+    def logits(self, x):
+        return self.linear(self.norm(x), self.embed_tokens.weight)
+
     def loss(self, x, targets):
-        logits = self.linear(self.norm(x), self.embed_tokens.weight)
-        return self.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return self.cross_entropy(self.logits(x).flatten(0, 1), targets.flatten())
 
     def compile_parts(self):
         """The layers share one compilation, which takes far less time than one of the whole."""
         for layer in self.layers:
             layer.compile(fullgraph=True)
         # Uncompiled, cudalang's loss writes its gradient over the logits, the largest array of all.
-        if self.cross_entropy is Torch.cross_entropy:
-            self.loss = torch.compile(self.loss, fullgraph=True)
+        head = "loss" if self.cross_entropy is Torch.cross_entropy else "logits"
+        setattr(self, head, torch.compile(getattr(self, head), fullgraph=True))

@@ -70,6 +70,14 @@ def test_any_dim_and_lengths(dim, dtype):
     check(operands(20, 135, dim, dtype=dtype), False)
 
 
+def test_the_result_and_gradients_of_transposed_operands_are_transposed():
+    inputs = operands(9, 7, heads=4, key_heads=2)
+    out = kernels.attention(*inputs)
+    gradients = torch.autograd.grad(out, inputs, torch.ones_like(out))
+    assert all(each.transpose(1, 2).is_contiguous() for each in (out, *gradients))
+    assert kernels.attention(*(each.contiguous() for each in inputs)).is_contiguous()
+
+
 def test_grouped_heads_in_a_batch():
     check(operands(20, 24, heads=6, key_heads=2, batch=2), True, scale=-0.2)
 

@@ -103,14 +103,15 @@ def attention_gradients(
     score_mod: cl.Constant[Callable[..., Any] | None],
     score_args: tuple[Any, ...],
     is_ordered: bool,
+    out: tuple[Any, ...] | None = None,
     stream: Any = None,
 ) -> tuple[Any, Any, Any]:
     """The gradients of q, k and v, for operands that the forward call has accepted.
 
     `inputs` are those three, the result and its gradient; `lses` the logarithms, and their gradient or None.
-    With `is_ordered`, every sum has a fixed order.
+    With `is_ordered`, every sum has a fixed order. The arrays of `out` must suit TMA.
     """
-    dq, dk, dv = gradients = tuple([cl.empty_like(x, stream=stream) for x in inputs[:3]])
+    dq, dk, dv = gradients = out or tuple([cl.empty_like(x, stream=stream) for x in inputs[:3]])
     if starts is not None:
         inputs, lses, gradients = [tuple([_as_batch(x) for x in each]) for each in (inputs, lses, gradients)]
     band, scoring = _options(

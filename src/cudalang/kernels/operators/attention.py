@@ -33,13 +33,22 @@ def _window(left: int | None, right: int | None) -> tuple[int | None, int | None
     return None if left is None and right is None else (left, right)
 
 
+def _laid_out_like(x: Tensor) -> Tensor:
+    """As in torch, a model that transposes the heads to the front can undo that without a copy."""
+    if x.ndim == 4 and x.stride(1) < x.stride(2):
+        return torch.empty_permuted(x.shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)
+    return row_major_like(x)
+
+
 def _run_backward(
     inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     causal, scale, left, right, function, score_args = options
     scoring = causal, scale, _window(left, right), _functions[function], tuple(score_args)
     is_ordered = torch.are_deterministic_algorithms_enabled()
-    return attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered)
+    dq, dk, dv = out = tuple(map(_laid_out_like, inputs[:3]))
+    attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered, out)
+    return dq, dk, dv
 
 
 @operator(_run_backward)
@@ -55,7 +64,7 @@ def _attention_backward(
     function: int,
     score_args: list[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return row_major_like(inputs[0]), row_major_like(inputs[1]), row_major_like(inputs[2])
+    return _laid_out_like(inputs[0]), _laid_out_like(inputs[1]), _laid_out_like(inputs[2])
 
 
 def _gradients(
@@ -88,6 +97,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *
         "window": _window(left, right),
         "score_mod": _functions[function],
         "score_args": tuple(score_args),
+        "out": _laid_out_like(q),
     }
     if starts is None:
         return entry_of(kernels.attention)(q, k, v, causal, scale=scale, return_lse=True, **named)
@@ -108,7 +118,7 @@ def _attention(
     score_args: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[:3] if starts is None else q.shape[1::-1]
-    return row_major_like(q), q.new_empty(rows, dtype=torch.float32)
+    return _laid_out_like(q), q.new_empty(rows, dtype=torch.float32)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **options: Any) -> Any:

@@ -14,8 +14,8 @@ from torch.nn import functional
 from cudalang import kernels
 
 DEVICE = "cuda"
-COPIED_BYTES = 1 << 28  # in the first operand; five times an H100's L2 cache
-TOKENS = (4096, 8192, 16_384, 32_768)
+COPIED_BYTES = 1 << 27  # in the first operand; over twice an H100's L2 cache
+TOKENS = (4096, 8192, 16_384)
 VOCABULARIES = (32_000, 50_257, 128_256)
 HEADS, HEAD_DIM = 32, 128
 

@@ -111,8 +111,10 @@ def key_gradients(
     tile.copy(sequence.rows(v, key_head), v_tile, origin=(start, 0))
     tile.clear(dk_sum)
     tile.clear(dv_sum)
+    # A stage is held until its step's last product, so two would leave little time for a load.
+    stages = 3 if tiling.is_specialized and width == 128 else 2
     for head in cl.range(key_head * group, (key_head + 1) * group, unroll=1):
-        for step in tile.pipelined(steps, warp_specialize=tiling.is_specialized):
+        for step in tile.pipelined(steps, stages=stages, warp_specialize=tiling.is_specialized):
             corner = Corner(sequence, head, top := (first + step) * depth, start, lengths, is_transposed=True)
             tile.copy(sequence.rows(q, head), q_tile, origin=(top, 0))
             tile.copy(sequence.rows(d_out, head), do_tile, origin=(top, 0))

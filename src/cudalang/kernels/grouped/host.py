@@ -58,7 +58,7 @@ def grouped_matmul(
         return out
     a, (b, k_major) = with_aligned_rows(a, stream), readable(b, 0, stream)
     # The host cannot see the groups' sizes. On average, each leaves half a strip empty.
-    plan = _choose_plan(cl.cdiv(m, ROWS) + min(len(b), m) // 2, n, False, stream)
+    plan = _choose_plan(cl.cdiv(m, ROWS) + min(len(b), m) // 2, n, operands.has_aligned_rows(out, 1), stream)
     arguments = (a, rows, batches.swapped(b) if k_major else b, strips, count, out, k_major, plan)
     launch_persistent(stream, most_strips * cl.cdiv(n, plan.columns), kernels.grouped_gemm, arguments)
     return out

@@ -67,7 +67,10 @@ def grouped_gemm(
             tile.copy(a, a_tile, origin=(top, k * DEPTH), rows=rows)
             tile.copy(b, b_tile, origin=(group, left, k * DEPTH) if k_major else (group, k * DEPTH, left))
             tile.gemm(a_tile, b_tile, sums, transpose_b=k_major)
-        tile.copy(sums, out[:end], origin=(top, left))
+        if plan.staged and top + ROWS <= end:
+            store(sums, out, (top, left), plan)
+        else:
+            tile.copy(sums, out[:end], origin=(top, left))
 
 
 def _from_each_row(matrix: Any) -> Any:

@@ -125,6 +125,30 @@ def test_a_score_function_with_branches_loops_and_an_array():
     check(operands(30, 45), score_mod=branching, score_args=(bias,), modify=modify)
 
 
+def masked_by_distance(score, batch, head, query, key, slope, mask):
+    return score - slope * cl.log(1.0 + query - key) + mask[key]
+
+
+def test_a_score_function_that_overflows_or_is_nan_only_where_it_does_not_count():
+    """The first query sees only a masked key, and the logarithm is NaN for the keys that none sees."""
+    mask = torch.zeros(50, device=DEVICE)
+    mask[0] = torch.finfo(torch.float32).min
+
+    def modify(score, batch, head, query, key):
+        return score - 0.5 * (1 + (query - key).abs()).log() + mask[key]
+
+    check(operands(40, 50), True, score_mod=masked_by_distance, score_args=(0.5, mask), modify=modify)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_an_array_is_not_taken_for_an_option(needs_gradient):
+    q = operands(8, 8)[0].detach().requires_grad_(needs_gradient)
+    with pytest.raises(cl.TypeCheckingError, match="'causal' must be a bool"):
+        kernels.attention(q, q, q, torch.ones(8, 8, dtype=torch.bool, device=DEVICE))
+    with pytest.raises(cl.TypeCheckingError, match="'scale' must be a number or None, not Parameter"):
+        kernels.attention(q, q, q, scale=torch.nn.Parameter(q.new_ones(())))
+
+
 def test_what_has_no_gradient_is_refused():
     def by_its_bits(score, batch, head, query, key):
         return cl.bitcast(cl.bitcast(score, cl.int32) & -256, cl.float32)
@@ -199,14 +223,16 @@ def test_empty_operands_have_gradients_of_zero(queries, keys, heads):
 
 
 def test_it_is_an_operator():
-    inputs, options = operands(20, 20, heads=2), (True, None, None, None, 0, [])
+    inputs, options = operands(20, 20, heads=2), (True, None, None, None, 0, [], [])
     eager = kernels.attention(*inputs, True, score_mod=capped)
     torch.library.opcheck(torch.ops.cudalang.attention, (*inputs, None, *options))
 
     @torch.compile(fullgraph=True, dynamic=True, backend="inductor" if ON_GPU else "aot_eager")
     def layer(q, k, v):
         with torch.autocast(DEVICE, torch.bfloat16):
-            return kernels.attention(q.float(), k, v, True, score_mod=capped)
+            return kernels.attention(
+                q.float(), k, v, q.shape[2] > 1, scale=q.shape[3] ** -0.5, score_mod=capped
+            )
 
     assert torch.equal(layer(*inputs), eager)
     with torch._dynamo.config.patch(error_on_recompile=True):

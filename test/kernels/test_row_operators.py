@@ -230,6 +230,9 @@ def test_the_gradient_replaces_logits_that_nothing_else_can_read():
     assert is_replaced(lambda logits: None)
     assert not is_replaced(lambda logits: None, retain_graph=True)
     assert not any(map(is_replaced, [lambda logits: logits, lambda logits: logits[1], torch.detach]))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        assert not is_replaced(lambda logits: None)
 
 
 def test_swiglu_of_one_projection_and_of_large_gates():
@@ -252,9 +255,7 @@ def test_rope_of_transposed_heads(dim, dtype, table):
 @each_function
 def test_derivatives_that_do_not_exist_are_errors(function):
     x, *others = operands_of(function, 2, 6)
-    with pytest.raises(
-        (cl.UnsupportedFeatureError, RuntimeError), match=r"no (second derivative|autograd formula)"
-    ):
+    with pytest.raises(cl.UnsupportedFeatureError, match="no second derivative"):
         (by_x,) = torch.autograd.grad(function(x, *others).square().sum(), x, create_graph=True)
         by_x.sum().backward()
 
@@ -303,6 +304,16 @@ def test_one_compiled_graph_for_all_lengths():
         grad, expected = results(model, operands := model_operands(rows))
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(results(compiled, operands, grad)[1], expected)
+
+
+def test_a_symbolic_number_and_vmap():
+    compiled = torch.compile(
+        lambda x, eps: rms_norm(x, None, eps), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    x = normal(3, 8, grad=False)
+    for eps in (1e-5, 0.5):
+        torch.testing.assert_close(compiled(x, eps), functional.rms_norm(x, (8,), None, eps))
+    torch.testing.assert_close(torch.vmap(softmax)(x), x.softmax(-1))
 
 
 def test_autocast_changes_nothing():

@@ -65,9 +65,10 @@ def _needs_operator(args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     if torch is None or any(keywords.get(key) is not None for key in _ONLY_FOR_ENTRIES):
         return False
     tensors = [each for each in values if isinstance(each, torch.Tensor)]
-    if not tensors or any(not isinstance(each, torch.Tensor) and getattr(each, "ndim", 0) for each in values):
+    others = [each for each in values if not isinstance(each, (torch.Tensor, int, float))]
+    if not tensors or any(getattr(each, "ndim", 0) for each in others):
         return False
-    if _changes_calls(torch) or active_tracer() is not None:
+    if _changes_calls(torch) or active_tracer() is not None or torch._C._are_functorch_transforms_active():
         return True
     is_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta for each in tensors)
     return not is_plain or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))

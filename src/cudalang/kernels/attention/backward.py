@@ -35,8 +35,12 @@ def summarize_rows(
     dq_sums: Any,
     slots: Any,
     width: cl.Constant[int],
+    is_modified: cl.Constant[bool],
 ) -> None:
-    """Write each query's logarithm of its sum, in base 2, and the mean of its weights' gradients."""
+    """Write each query's logarithm of its sum, and the mean of its weights' gradients.
+
+    The base is 2, unless a function modifies the scores: a mask of float32's least value would overflow.
+    """
     sequence, head, top = find_tile(out, out, slots, ROWS)
     x, y = (_loaded(sequence.rows(each, head), (ROWS, width), (top, 0)) for each in (out, d_out))
     means = tile.reduce(x * y, axis=1)
@@ -45,7 +49,7 @@ def summarize_rows(
     logs = _loaded(sequence.rows(lse, head), ROWS, top, fill=-math.inf)
     # Infinity gives weights of zero, to a row that sees no key and to those past the sequence's end.
     tile.copy(
-        cl.where(logs == -math.inf, math.inf, logs * _LOG2_E),
+        cl.where(logs == -math.inf, math.inf, logs if is_modified else logs * _LOG2_E),
         summaries,
         origin=(head, 0, sequence.base + top),
     )
@@ -65,7 +69,9 @@ def _differentiate(
             scores[i, j] = scores[i, j] * (scoring.scale * _LOG2_E) - summary(0, i, j)
         else:
             score, slopes[i, j] = corner.modified(scores[i, j], i, j, scoring)
-            scores[i, j] = score * _LOG2_E - summary(0, i, j)
+            # Past the last query, the function's result may be NaN.
+            log = summary(0, i, j)
+            scores[i, j] = -math.inf if log == math.inf else (score - log) * _LOG2_E
     corner.hide(scores, band, -math.inf)
     tile.copy(cl.exp2(scores, flush_to_zero=True), scores)
     for i, j in tile.parallel(*scores.shape):

@@ -182,6 +182,8 @@ def _options(
         raise cl.TypeCheckingError(f"{function}: 'score_mod' must be a function, not {describe(score_mod)}")
     if not isinstance(arguments, tuple) or (arguments and score_mod is None):
         raise cl.TypeCheckingError(f"{function}: 'score_args' must be a tuple, for a 'score_mod'")
+    if isinstance(causal, cl.Array):
+        raise cl.TypeCheckingError(f"{function}: 'causal' must be a bool. A 'score_mod' can apply a mask")
     left, right = _limits(function, window)
     # No limit need be longer than the rows, and the kernels' sums then stay small.
     right = 0 if causal else k.shape[2] if right is None else min(right, k.shape[2])

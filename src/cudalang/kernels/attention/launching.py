@@ -112,9 +112,10 @@ def differentiate(
     rows = q.shape[0] * count_tiles(q, slots, SLOT) * SLOT
     summaries = cl.empty_like(q, (q.shape[1], 2, rows), cl.float32, stream=stream)
     shared, options = (q, k, v, d_out, summaries), (slots, problem.band, problem.scoring)
+    is_modified = problem.scoring.function is not None
 
     def through_keys(dq_sums: Any) -> None:
-        given = out, d_out, *lses, summaries, dq_sums, slots, tiling.width
+        given = out, d_out, *lses, summaries, dq_sums, slots, tiling.width, is_modified
         problem.launch(backward.summarize_rows, q, backward.ROWS, *given)
         problem.launch(backward.key_gradients, k, tiling.keys, *shared, dq_sums, dk, dv, *options, tiling)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Number
 
 from cudalang import kernels
 from cudalang.compilation.specialization import Constant
 from cudalang.errors import TypeCheckingError, UnsupportedFeatureError
 from cudalang.kernels.attention.host import attention_gradients
-from cudalang.kernels.operators.defining import autocast, operator, row_major_like
+from cudalang.kernels.operators.defining import autocast, checked, operator, row_major_like
 from cudalang.kernels.routing import entry_of
 
 # An operator cannot take a function, so it takes its place here. Those that compile alike have one.
@@ -33,6 +34,11 @@ def _window(left: int | None, right: int | None) -> tuple[int | None, int | None
     return None if left is None and right is None else (left, right)
 
 
+def _merged(arrays: list[Tensor | None], numbers: list[Number]) -> tuple[Any, ...]:
+    """An operator's list cannot mix tensors and numbers, so `score_args` comes as two."""
+    return tuple(number if array is None else array for array, number in zip(arrays, numbers, strict=True))
+
+
 def _laid_out_like(x: Tensor) -> Tensor:
     """As in torch, a model that transposes the heads to the front can undo that without a copy."""
     if x.ndim == 4 and x.stride(1) < x.stride(2):
@@ -43,8 +49,8 @@ def _laid_out_like(x: Tensor) -> Tensor:
 def _run_backward(
     inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    causal, scale, left, right, function, score_args = options
-    scoring = causal, scale, _window(left, right), _functions[function], tuple(score_args)
+    causal, scale, left, right, function, *score_args = options
+    scoring = causal, scale, _window(left, right), _functions[function], _merged(*score_args)
     is_ordered = torch.are_deterministic_algorithms_enabled()
     dq, dk, dv = out = tuple(map(_laid_out_like, inputs[:3]))
     attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered, out)
@@ -62,7 +68,8 @@ def _attention_backward(
     left: int | None,
     right: int | None,
     function: int,
-    score_args: list[Tensor],
+    arrays: list[Tensor | None],
+    numbers: list[Number],
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _laid_out_like(inputs[0]), _laid_out_like(inputs[1]), _laid_out_like(inputs[2])
 
@@ -77,13 +84,14 @@ def _gradients(
     left: int | None,
     right: int | None,
     function: int,
-    score_args: list[Tensor],
+    arrays: list[Tensor | None],
+    numbers: list[Number],
     output: tuple[Tensor, Tensor],
     grad: tuple[Tensor, Tensor],
 ) -> tuple[Any, ...]:
-    if any(each.requires_grad for each in score_args):
+    if any(each is not None and each.requires_grad for each in arrays):
         raise UnsupportedFeatureError("attention has no gradient for 'score_args'", "Detach them.")
-    options = causal, scale, left, right, function, score_args
+    options = causal, scale, left, right, function, arrays, numbers
     return (
         *_attention_backward([q, k, v, output[0], grad[0]], output[1], grad[1], starts, *options),
         None,
@@ -92,11 +100,11 @@ def _gradients(
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *options: Any) -> Any:
-    scale, left, right, function, score_args = options
+    scale, left, right, function, *score_args = options
     named = {
         "window": _window(left, right),
         "score_mod": _functions[function],
-        "score_args": tuple(score_args),
+        "score_args": _merged(*score_args),
         "out": _laid_out_like(q),
     }
     if starts is None:
@@ -115,33 +123,54 @@ def _attention(
     left: int | None,
     right: int | None,
     function: int,
-    score_args: list[Tensor],
+    arrays: list[Tensor | None],
+    numbers: list[Number],
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[:3] if starts is None else q.shape[1::-1]
     return _laid_out_like(q), q.new_empty(rows, dtype=torch.float32)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **options: Any) -> Any:
-    return packed_attention(q, k, v, None, causal, **options)
+@checked
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, scale: float | None = None, **options: Any
+) -> Any:
+    return _attend(q, k, v, None, causal, scale, **options)
 
 
+@checked
 def packed_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    starts: Tensor | None,
+    starts: Tensor,
     causal: bool = False,
     *,
     scale: float | None = None,
+    **options: Any,
+) -> Any:
+    return _attend(q, k, v, starts, causal, scale, **options)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    causal: bool,
+    scale: float | None,
     window: Any = None,
     score_mod: Callable[..., Any] | None = None,
-    score_args: tuple[Tensor, ...] = (),
+    score_args: tuple[Any, ...] = (),
     return_lse: bool = False,
 ) -> Any:
     if window is not None and not (isinstance(window, tuple) and len(window) == 2):
         raise TypeCheckingError(f"attention: 'window' must be a tuple of two, not {window}")
-    if not isinstance(score_args, tuple) or not all(isinstance(each, Tensor) for each in score_args):
-        raise TypeCheckingError("attention: under autograd, 'score_args' must be a tuple of tensors")
-    options = bool(causal), scale, *(window or (None, None)), _place_of(score_mod), list(score_args)
+    if not isinstance(score_args, tuple) or not all(isinstance(x, (Tensor, int, float)) for x in score_args):
+        raise TypeCheckingError(
+            "attention: as an operator, 'score_args' must be a tuple of tensors and numbers"
+        )
+    arrays = [each if isinstance(each, Tensor) else None for each in score_args]
+    numbers = [0 if isinstance(each, Tensor) else each for each in score_args]
+    options = bool(causal), scale, *(window or (None, None)), _place_of(score_mod), arrays, numbers
     out, lse = _attention(*autocast(q, k, v), starts, *options)
     return (out, lse) if return_lse else out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cudalang import kernels
 from cudalang.errors import UnsupportedFeatureError
-from cudalang.kernels.operators.defining import operator, row_major_like
+from cudalang.kernels.operators.defining import checked, operator, row_major_like
 from cudalang.kernels.routing import entry_of
 from cudalang.kernels.rows.rope import rope_gradient
 from cudalang.kernels.rows.swiglu import swiglu_gradients
@@ -25,6 +25,7 @@ def _swiglu(gate: Tensor, up: Tensor | None) -> Tensor:
     return gate.new_empty(*gate.shape[:-1], gate.shape[-1] // 2) if up is None else row_major_like(gate)
 
 
+@checked
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     return _swiglu(gate, up)
 
@@ -49,6 +50,7 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool) -> Tensor:
     return row_major_like(x)
 
 
+@checked
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if isinstance(x, torch.Tensor) and x.ndim >= 3 and x.stride(-3) < x.stride(-2):
         return _rope(x, cos, sin, True)

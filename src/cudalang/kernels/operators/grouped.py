@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cudalang import kernels
 from cudalang.kernels.grouped.host import gathered_rows, grouped_outer, summed_rows
-from cudalang.kernels.operators.defining import autocast, operator, row_major_like
+from cudalang.kernels.operators.defining import autocast, checked, operator, row_major_like
 from cudalang.kernels.operators.matmul import is_column_major
 from cudalang.kernels.routing import entry_of
 
@@ -53,5 +53,6 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, rows: Tensor | None) -> 
     return a.new_empty((a if rows is None else rows).shape[0], b.shape[-1])
 
 
+@checked
 def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, *, rows: Tensor | None = None) -> Tensor:
     return _grouped_matmul(*autocast(a, b), ends, rows)

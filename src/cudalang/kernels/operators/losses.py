@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cudalang.errors import UnsupportedFeatureError
 from cudalang.interop.torch_operator import add_to_cache_key
-from cudalang.kernels.operators.defining import operator, row_major_like
+from cudalang.kernels.operators.defining import checked, operator, row_major_like
 from cudalang.kernels.rows.cross_entropy import RECORD, cross_entropy_gradient, losses_and_records
 from cudalang.runtime.tracers import active_tracer
 
@@ -29,6 +29,7 @@ def _cross_entropy(
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)  # or torch fills a gradient for the records with zeros
+    ctx.has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # which may keep it
     # A tensor of its own, so that the storage's count of users shows whether the caller still has the logits.
     ctx.save_for_backward(inputs[0].detach(), output[1])
 
@@ -39,7 +40,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> Any:
     logits, records = ctx.saved_tensors
     if grad is None:
         result = None
-    elif type(grad) is Tensor and _is_last_use(logits):
+    elif type(grad) is Tensor and not ctx.has_hooks and _is_last_use(logits):
         result = cross_entropy_gradient(grad, logits, records, out=logits)
     else:
         result = _cross_entropy_backward(grad, logits, records)
@@ -61,6 +62,7 @@ _cross_entropy.register_autograd(_differentiate, setup_context=_save)
 add_to_cache_key(torch.compiler.config, "cudalang::cross_entropy", [_save, _differentiate])
 
 
+@checked
 def cross_entropy(
     logits: Tensor, targets: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:

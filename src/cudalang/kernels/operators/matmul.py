@@ -10,7 +10,7 @@ from torch import Tensor
 from cudalang import kernels
 from cudalang.errors import UnsupportedFeatureError
 from cudalang.kernels.matmul.column_sums import column_sums
-from cudalang.kernels.operators.defining import autocast, operator
+from cudalang.kernels.operators.defining import autocast, checked, operator
 from cudalang.kernels.routing import entry_of
 
 _RESULT_TYPES = {
@@ -97,9 +97,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
+@checked
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _matmul(*autocast(a, b))
 
 
+@checked
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear(*autocast(x, weight, bias))

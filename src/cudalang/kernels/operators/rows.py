@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from cudalang import kernels
-from cudalang.kernels.operators.defining import operator, row_major_like
+from cudalang.kernels.operators.defining import checked, operator, row_major_like
 from cudalang.kernels.routing import entry_of
 from cudalang.kernels.rows import host
 
@@ -57,14 +57,17 @@ def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
     return row_major_like(x)
 
 
+@checked
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     return _softmax(x, dim)
 
 
+@checked
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     return _rms_norm(x, weight, eps)
 
 
+@checked
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cudalang import kernels
-from cudalang.kernels.operators.defining import operator, row_major_like
+from cudalang.kernels.operators.defining import checked, operator, row_major_like
 from cudalang.kernels.operators.matmul import refuse_fp8_gradients
 from cudalang.kernels.routing import entry_of
 from cudalang.kernels.scaled.host import scale_gradients
@@ -31,5 +31,6 @@ def _scaled_matmul(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> 
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=torch.bfloat16)
 
 
+@checked
 def scaled_matmul(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> Tensor:
     return _scaled_matmul(a, b, a_scales, b_scales)

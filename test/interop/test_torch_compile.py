@@ -9,6 +9,7 @@ import torch
 
 import cudalang as cl
 from cudalang import kernels
+from cudalang.runtime import native
 from support import ON_GPU
 from support.manual import child_environment
 
@@ -116,3 +117,19 @@ print(*step(torch.ones(2, device="{DEVICE}")).tolist())
 """)
     done = subprocess.run([sys.executable, script], env=child_environment(), capture_output=True, text=True)
     assert done.stdout == "5.0 5.0\n" and "Warning" not in done.stderr, done.stderr[-3000:]
+
+
+@pytest.mark.skipif(not native.is_built(), reason="needs the native launcher")
+def test_c_can_read_tensors_if_the_first_launch_is_in_a_compiled_graph():
+    from cudalang.runtime.native import torch_accessors
+
+    found = []
+
+    @torch.library.custom_op("cudalang_test::find_accessors", mutates_args=())
+    def find(x: torch.Tensor) -> torch.Tensor:
+        found.append(torch_accessors.find.__wrapped__(torch, "cpu"))
+        return x + 1
+
+    find.register_fake(torch.empty_like)
+    torch.compile(lambda x: find(x), backend="aot_eager")(torch.ones(2))
+    assert found == [torch_accessors.find(torch, "cpu")] != [None]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -123,14 +122,8 @@ def _output_count(schema: Any) -> int | None:
 
 @functools.cache
 def _shared() -> Torch | None:
-    found: list[bytes | None] = [None, None]
-
-    def take_samples() -> None:
-        found[:] = torch_accessors.find(torch), torch_modes.describe_dispatch(torch)
-
-    (thread := threading.Thread(target=take_samples)).start()  # none of torch's modes is on in a new one
-    thread.join()
-    accessors, dispatch = found
+    accessors = torch_accessors.find(torch)
+    dispatch = torch_accessors.without_modes(torch_modes.describe_dispatch, torch)
     registered = getattr(torch.library, "_impls", None)
     if not accessors or not dispatch or type(registered) is not set:
         return None

@@ -7,13 +7,18 @@ view is lazily negated or has outgrown its storage. Most functions here are libt
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import struct
 import sys
+import threading
+from collections.abc import Callable
 from ctypes import c_size_t as _Word
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 # In the order of TorchAccessors in interfaces.h.
 _FACTS = ("device_type", "device_index", "dtype", "sizes", "data_ptr")
@@ -45,17 +50,30 @@ class _Layout(ctypes.Structure):
     _fields_ = (("ndim", _Word), ("axes", _Word * 10), ("_", _Word * 2), ("kind", _Word), ("keys", _Word))
 
 
+def without_modes(probe: Callable[..., _Result], *arguments: Any) -> _Result | None:
+    """Call `probe` in a new thread, which has none of torch's modes, such as those of a compiled graph."""
+    results: list[_Result] = []
+    thread = threading.Thread(target=lambda: results.append(probe(*arguments)))
+    with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no thread
+        thread.start()
+        thread.join()
+    return next(iter(results), None)
+
+
 @functools.cache
 def find(torch: Any, device_type: str = "cuda") -> bytes | None:
     """Build the TorchAccessors struct for this type of device, or return None if the samples disagree."""
+    return without_modes(_try_on_samples, torch, device_type)
+
+
+def _try_on_samples(torch: Any, device_type: str) -> bytes | None:
     try:
         library = ctypes.CDLL(os.path.join(torch.__path__[0], "lib", "libtorch_cpu.so"), os.RTLD_NOLOAD)
         addresses = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS]
         code = library[f"aoti_torch_device_type_{device_type}"]()
-        with torch.inference_mode(False), torch.enable_grad():
-            if not _samples_agree(torch, *addresses[-2:]):
-                return None
-            offset = next((each for each in _LAYOUT_OFFSETS if _has_layout_at(torch, each)), None)
+        if not _samples_agree(torch, *addresses[-2:]):
+            return None
+        offset = next((each for each in _LAYOUT_OFFSETS if _has_layout_at(torch, each)), None)
     except (AttributeError, OSError, RuntimeError):
         return None
     return None if offset is None else struct.pack(f"{len(addresses)}P2i", *addresses, code, offset)

@@ -100,6 +100,7 @@ IN_THE_KERNEL = [
     ("x = collections.UserDict(a=[1])", "x['a'][0]", "x['a'][0] = 2"),
     ("y = {'a': [1]}; x = types.MappingProxyType(y)", "x['a'][0]", "y['a'][0] = 2"),
     ("y = {'a': 1}; x = y.values()", "sum(x)", "y['a'] = 2"),
+    ("x = Plain(table={'a': 1})", "[n for _, n in x.table.items()][0]", "x.table['a'] = 2"),
     ("y = {'a': 1}; x = y.get", "x('a')", "y['a'] = 2"),
     ("x = Pair(0, [Pair({'a': 1}, 0)])", "x[1][0].first['a']", "x[1][0][0]['a'] = 2"),
     ("x = collections.deque([[1]])", "x[0][0]", "x[0][0] = 2"),

@@ -262,3 +262,10 @@ def test_the_library_runs_no_python(compared, torch, monkeypatch):
             result = entry(*arguments)
         assert compared.python_steps == before and len(compared.driver.launches) == launches + 1, name
         assert result.shape == arguments[0].shape
+        called = []
+        sys.setprofile(lambda frame, event, _, called=called: called.append(frame.f_code.co_filename))
+        try:
+            entry(*arguments)
+        finally:
+            sys.setprofile(None)
+        assert not [file for file in called if file.startswith(cl.__path__[0])], name

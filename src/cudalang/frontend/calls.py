@@ -21,6 +21,7 @@ from cudalang.frontend import annotated, callables, structure
 from cudalang.frontend.evaluator import Evaluator, immutable_error
 from cudalang.frontend.inlining import inline
 from cudalang.frontend.iterators import LazyItems
+from cudalang.frontend.reads.containers import DICT_VIEWS
 from cudalang.frontend.reads.dependencies import ATOMS, MISSING, own_attribute
 from cudalang.frontend.scopes import Closure, Unusable
 from cudalang.ir.protocol import RuntimeValue, describe
@@ -29,7 +30,7 @@ from cudalang.ir.python_calls import check_call, fold, run, static_eval_error
 # Python's own functions that need the evaluator, because they call back into the user's code.
 EVALUATED_FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _PLAIN_CALLABLES = (type, FunctionType, BuiltinFunctionType, WrapperDescriptorType)  # these can be keys
-_CONTAINERS = (tuple, list, dict, deque, np.ndarray)
+_CONTAINERS = (tuple, list, dict, *DICT_VIEWS, deque, np.ndarray)
 _BLIND_TO_ITEMS = ("__add__", "__bool__", "__getitem__", "__iter__", "__len__", "__mul__", "__reversed__")
 
 

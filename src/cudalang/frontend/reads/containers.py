@@ -41,7 +41,7 @@ def _of_tensor(tensor: Any) -> tuple[Any, ...]:
     return tensor.dtype, tuple(tensor.shape), data
 
 
-_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _BUFFERS = (bytearray, memoryview, array.array, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 # A subclass's own methods are not called: what they read is watched like any other code's.
 _LISTERS: dict[Any, Lister] = {
@@ -51,7 +51,7 @@ _LISTERS: dict[Any, Lister] = {
     list: lambda items: (*list.__iter__(items),),
     deque: lambda items: (*deque.__iter__(items),),
     set: lambda items: (frozenset(items),),
-    _VIEWS: tuple,
+    DICT_VIEWS: tuple,
     (np.ndarray, np.void): _of_array,
     _BUFFERS: _of_buffer,
     ContextVar: lambda variable: (variable.get(None),),

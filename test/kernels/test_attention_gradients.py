@@ -1,6 +1,8 @@
 """Attention's options and its gradients, through torch. They are as close to float64 as torch's own."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -147,6 +149,22 @@ def test_an_array_is_not_taken_for_an_option(needs_gradient):
         kernels.attention(q, q, q, torch.ones(8, 8, dtype=torch.bool, device=DEVICE))
     with pytest.raises(cl.TypeCheckingError, match="'scale' must be a number or None, not Parameter"):
         kernels.attention(q, q, q, scale=torch.nn.Parameter(q.new_ones(())))
+
+
+def test_a_score_functions_owner_lives_until_the_graph_is_freed():
+    class Layer:
+        def doubled(self, score, batch, head, query, key):
+            return 2 * score
+
+    inputs, layer = operands(8, 8), Layer()
+    out, owner = kernels.attention(*inputs, score_mod=layer.doubled), weakref.ref(layer)
+    del layer
+    gc.collect()
+    expected = torch.autograd.grad(kernels.attention(*inputs, scale=2 / 8).sum(), inputs)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), inputs), expected, atol=0.02, rtol=0.02)
+    del out
+    gc.collect()
+    assert owner() is None
 
 
 def test_what_has_no_gradient_is_refused():

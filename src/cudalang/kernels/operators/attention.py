@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +18,19 @@ from cudalang.errors import TypeCheckingError, UnsupportedFeatureError
 from cudalang.kernels.attention.host import attention_gradients
 from cudalang.kernels.operators.defining import autocast, checked, operator, row_major_like
 from cudalang.kernels.routing import entry_of
+from cudalang.runtime.tracers import active_tracer
 
-# An operator cannot take a function, so it takes its place here. Those that compile alike have one.
+
+@dataclass
+class _Loan:
+    """The function of an eager call. Only that call and its autograd node keep it alive."""
+
+    function: Callable[..., Any]
+
+
+# An operator cannot take a function, so it takes a place: a negative one for a loan. A traced graph keeps
+# its place for good, and functions that compile alike have one.
+_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
 _functions: list[Callable[..., Any] | None] = [None]
 _places, _lock = {Constant(None): 0}, threading.Lock()
 
@@ -28,6 +41,16 @@ def _place_of(score_mod: Callable[..., Any] | None) -> int:
         if (place := _places.setdefault(Constant(score_mod), len(_functions))) == len(_functions):
             _functions.append(score_mod)
     return place
+
+
+def _function_at(place: int) -> Callable[..., Any] | None:
+    return _loans[place].function if place < 0 else _functions[place]
+
+
+def _is_traced() -> bool:
+    return (
+        torch.compiler.is_compiling() or bool(active_tracer()) or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _window(left: int | None, right: int | None) -> tuple[int | None, int | None] | None:
@@ -50,7 +73,7 @@ def _run_backward(
     inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     causal, scale, left, right, function, *score_args = options
-    scoring = causal, scale, _window(left, right), _functions[function], _merged(*score_args)
+    scoring = causal, scale, _window(left, right), _function_at(function), _merged(*score_args)
     is_ordered = torch.are_deterministic_algorithms_enabled()
     dq, dk, dv = out = tuple(map(_laid_out_like, inputs[:3]))
     attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered, out)
@@ -103,7 +126,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *
     scale, left, right, function, *score_args = options
     named = {
         "window": _window(left, right),
-        "score_mod": _functions[function],
+        "score_mod": _function_at(function),
         "score_args": _merged(*score_args),
         "out": _laid_out_like(q),
     }
@@ -171,6 +194,13 @@ def _attend(
         )
     arrays = [each if isinstance(each, Tensor) else None for each in score_args]
     numbers = [0 if isinstance(each, Tensor) else each for each in score_args]
-    options = bool(causal), scale, *(window or (None, None)), _place_of(score_mod), arrays, numbers
+    if score_mod is None or _is_traced():
+        loan, place = None, _place_of(score_mod)
+    else:
+        loan = _Loan(score_mod)
+        _loans[place := -id(loan)] = loan
+    options = bool(causal), scale, *(window or (None, None)), place, arrays, numbers
     out, lse = _attention(*autocast(q, k, v), starts, *options)
+    if loan is not None and out.grad_fn is not None:
+        out.grad_fn.loan = loan
     return (out, lse) if return_lse else out

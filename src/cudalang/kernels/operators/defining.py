@@ -92,6 +92,6 @@ def _autocast_type(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_on else tensor.dtype
 
 
-def row_major_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def row_major_like(tensor: torch.Tensor) -> torch.Tensor:
     """For a shape function: what `cl.empty_like` allocates."""
-    return tensor.new_empty(tensor.shape, dtype=dtype)
+    return tensor.new_empty(tensor.shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cudalang import kernels
@@ -52,6 +51,6 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool) -> Tensor:
 
 @checked
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if isinstance(x, torch.Tensor) and x.ndim >= 3 and x.stride(-3) < x.stride(-2):
+    if x.ndim >= 3 and x.stride(-3) < x.stride(-2):
         return _rope(x, cos, sin, True)
     return _rope(x, cos, sin, False)

@@ -9,6 +9,7 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.layouts.shared_tiles import CHUNK
+from cudalang.tile.device import updates
 from cudalang.tile.device.memory import MAX_COORDINATE, SharedView, Window
 from cudalang.tile.recording.buffers import Team
 
@@ -40,7 +41,23 @@ def place_of_run(team: Team, shape: tuple[int, ...], run: int, turn: Any) -> tup
 
 def copy_by_threads(team: Team, source: Any, destination: Any, unroll: int = UNROLLED_RUNS) -> None:
     run = math.gcd(source.run, destination.run)
-    for_each_run(team, destination.shape, run, lambda at: destination.write(at, source.read(at, run)), unroll)
+    reduces = isinstance(destination, Window) and destination.reduction is not None
+    if reduces:
+        run = math.gcd(run, updates.longest_run(destination.reduction, destination.dtype))
+
+    def copy(unroll: int, inside: bool = False) -> None:
+        for_each_run(
+            team,
+            destination.shape,
+            run,
+            lambda at: destination.write(at, source.read(at, run), inside),
+            unroll,
+        )
+
+    if reduces and unroll > 1 and destination.is_whole():  # its runs are short, so tests would cost the most
+        copy(4 * unroll, inside=True)
+    else:
+        copy(1 if reduces else unroll)
     destination.publish()
 
 

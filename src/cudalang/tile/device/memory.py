@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import cudalang as cl
 from cudalang.layouts.fragments import Shape
-from cudalang.layouts.shared_tiles import CHUNK, MAX_BOX, Panels
+from cudalang.layouts.shared_tiles import CHUNK, MAX_BOX, SWIZZLE_ROWS, Panels
 from cudalang.tile.device import updates
 
 MAX_COORDINATE = 2**31 - MAX_BOX  # of a TMA copy. It is aligned, and a box there does not wrap
@@ -93,6 +93,17 @@ class SharedView:
     @cl.static_def
     def pointer(self, at: tuple[Any, ...]) -> Any:
         return self.start + self.panels.swizzled_offset(*self.part.place(at))
+
+    @cl.static_def
+    def pointer_after(self, at: tuple[Any, Any], distance: tuple[int, int]) -> Any:
+        """The pointer to `at + distance`. Whole periods of the swizzle are added last, as a constant."""
+        part = self.part
+        rows, columns = (
+            a * b for a, b in zip(distance[:: -1 if part.is_transposed else 1], part.steps, strict=True)
+        )
+        (row, column), near = part.place(at), (rows % SWIZZLE_ROWS, columns % self.panels.width)
+        pointer = self.start + self.panels.swizzled_offset(row + near[0], column + near[1])
+        return pointer + self.panels.offset(rows - near[0], columns - near[1])
 
     def is_whole(self) -> Any:
         return True

@@ -65,25 +65,31 @@ class Matrix:
         first = self.tile.start + panels.offset(row, column)
         return panels.descriptor(first, kind) + panels.descriptor_offset(k, self.k_major)
 
-    def load(self, outer: Any, k: int, lines: int, outer_first: bool) -> Any:
-        """Load one step of K of 8 or 16 `lines`, as 8 × 16-byte matrices, along M or N if `outer_first`."""
+    def load(self, first: Any, outer: int, k: int, lines: int, outer_first: bool) -> Any:
+        """Load one step of K of 8 or 16 `lines`, as 8 × 16-byte matrices, along M or N if `outer_first`.
+
+        The first line is `first + outer`.
+        """
         dtype, run = self.tile.dtype, 4 // self.tile.dtype.itemsize  # the elements of a register
 
         def corner(matrix: Any) -> tuple[Any, Any]:
             down, along = divmod(matrix if lines == 16 else matrix % 2, 2)[:: -1 if outer_first else 1]
-            return outer + 8 * down, k + 4 * run * along
+            return first + 8 * down, 4 * run * along
 
         # load_matrix needs whole chunks, and transposes only 16-bit elements.
         if self.tile.run < 4 * run or (not self.k_major and dtype not in HALVES):
             line, quad = divmod(cl.lane_index(), 4)
             corners = [corner(matrix) for matrix in range(lines // 4)]
-            places = [(first + run * quad + at, top + line) for top, first in corners for at in range(run)]
+            places = [
+                (k + left + run * quad + at, outer + top + line) for top, left in corners for at in range(run)
+            ]
             return cl.Vector(
                 *[self.tile.pointer(place[:: -1 if self.k_major else 1]).load() for place in places]
             )
         matrix, line = divmod(cl.lane_index(), 8)
-        outer, k = corner(matrix)
-        address = self.tile.pointer((outer + line, k) if self.k_major else (k + line, outer))
+        top, left = corner(matrix)
+        own = (top + line, left) if self.k_major else (left + line, top)
+        address = self.tile.pointer_after(own, (outer, k) if self.k_major else (k, outer))
         words = cl.load_matrix(address, shape="M8N8", count=lines // 4, transpose=not self.k_major)
         return words.reinterpret_as_vector(dtype, lines // 4 * run)
 
@@ -109,10 +115,10 @@ def with_mma_sync(team: Team, a: Any, b: Matrix, sums: Any, product: Product) ->
 
     for k in cl.static_iter(range(0, depth, mma.k)):
         if isinstance(a, Matrix):
-            lefts = [a.load(top + row, k, mma.m, outer_first=True) for row in range(0, rows, mma.m)]
+            lefts = [a.load(top, row, k, mma.m, outer_first=True) for row in range(0, rows, mma.m)]
         else:
             lefts = [_register_operand(mma, a, row, k, depth) for row in range(0, rows, mma.m)]
-        pairs = [b.load(left + at, k, width, outer_first=False) for at in range(0, columns, width)]
+        pairs = [b.load(left, at, k, width, outer_first=False) for at in range(0, columns, width)]
         rights = [pair[at : at + b_length] for pair in pairs for at in range(0, len(pair), b_length)]
         operands = [(x, y) for x in lefts for y in rights]
         blocks = [added(*pair, block) for pair, block in zip(operands, blocks, strict=True)]

@@ -18,7 +18,7 @@ from cudalang.tile.recording.buffers import Team
 _LOG2_E = math.log2(math.e)
 _LARGEST_SUM = 2.0**15  # float16 holds any weight that is part of it
 _LARGEST_SHIFT = 2.0**10  # its rounding error changes a weight far less than float16's does
-_LOWEST_PEAK = -3.4028234663852886e38  # finite, so that it can be taken from a score of minus infinity
+LOWEST_PEAK = -3.4028234663852886e38  # finite, so that it can be taken from a score of minus infinity
 _ROWS = (0,)
 _ADD, _MAX = cl.VectorReduction.add, cl.VectorReduction.max
 
@@ -48,7 +48,7 @@ def weigh(team: Team, scores: Any, layout: Layout, scale: Any, peak: Any, dtype:
         scores, scale, rounding_mode="RN"
     )  # if fused with the subtraction, it could pass the peak
     highest = reductions.reduce_registers(team, scaled, layout, _MAX, False, _ROWS)
-    higher = cl.maximum(cl.maximum(peak, highest), _LOWEST_PEAK)
+    higher = cl.maximum(cl.maximum(peak, highest), LOWEST_PEAK)
     weights, sums = _weights(team, (scaled - along_rows(higher, layout)) * _LOG2_E, layout, dtype)
     fading = cl.exp2((peak - higher) * _LOG2_E, flush_to_zero=True)
     return weights, sums, higher, True, fading

@@ -37,6 +37,13 @@ def update(op: str, pointer: Any, values: Any) -> None:
 
 
 @cl.static_def
+def longest_run(op: str, dtype: cl.DType) -> int:
+    """The elements that one instruction updates. With more for each thread, a warp's would lie apart."""
+    has_vectors = current().supports(SM90) and (dtype in HALVES or (dtype is cl.float32 and op == "add"))
+    return max((16 if has_vectors else 4) // dtype.itemsize, 1)
+
+
+@cl.static_def
 def _has_vector_form(op: str, pointer: Any, count: int) -> bool:
     dtype, is_global = pointer.pointee_dtype, known_space(pointer._address) is cl.MemorySpace.GLOBAL
     least = 4 if dtype in HALVES else 2 if dtype is cl.float32 and op == "add" else None

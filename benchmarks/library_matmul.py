@@ -44,10 +44,27 @@ def in_float32(function, *operands):
 
 def large(random):
     for orders in ["NN", "NT", "TN", "TT"] * 8:
-        m, n, k = large_shape(random, 64)
-        a, b = normal(m, k, order=orders[0]), normal(k, n, order=orders[1])
-        ours, peers = partial(kernels.matmul, a, b), {"cuBLAS": partial(torch.matmul, a, b)}
-        yield case(f"{m} × {n} × {k}, {orders}", ours, peers, in_float32(torch.matmul, a, b))
+        yield product(*large_shape(random, 64), orders)
+
+
+def product(m, n, k, orders):
+    a, b = normal(m, k, order=orders[0]), normal(k, n, order=orders[1])
+    ours, peers = partial(kernels.matmul, a, b), {"cuBLAS": partial(torch.matmul, a, b)}
+    return case(f"{m} × {n} × {k}, {orders}", ours, peers, in_float32(torch.matmul, a, b))
+
+
+def few_rows(random):
+    for orders in ["NT", "NT", "NT", "NN"] * 8:
+        yield product(
+            draw(random, 1, 512, 1), draw(random, 1024, 28672, 128), draw(random, 1024, 16384, 128), orders
+        )
+
+
+def deep(random):
+    for orders in ["NN", "NT", "TN", "TT"] * 6:
+        yield product(
+            draw(random, 16, 768, 8), draw(random, 16, 768, 8), draw(random, 4096, 65536, 64), orders
+        )
 
 
 def with_a_bias(random):
@@ -131,6 +148,8 @@ def grouped_along_k(random):
 
 GROUPS = {
     "`matmul`, bfloat16": large,
+    "`matmul`, few rows": few_rows,
+    "`matmul`, long K": deep,
     "`matmul`, batched": batched,
     "`matmul`, fp8": fp8,
     "`linear`, with a bias": with_a_bias,

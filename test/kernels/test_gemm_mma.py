@@ -73,7 +73,7 @@ def test_epilogue():
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
 def test_it_fits(arch):
     x = zeros((256, 256), cl.bfloat16)
-    result = compile_for(arch, mma.gemm, x, x, x, (), None, (True, False), mma.MmaTiling(), True)
+    result = compile_for(arch, mma.gemm, x, x, x, (), None, (True, False), mma.MmaTiling(), True, None)
     assert result.resources.spill_store_bytes == 0
     tiling = mma.MmaTiling()
     assert (tiling.rows + tiling.columns) * 32 * tiling.slices * tiling.stages <= 99 << 10
@@ -82,5 +82,5 @@ def test_it_fits(arch):
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120a"])
 def test_promoting_fp8_spills_nothing(arch):
     x, out = zeros((256, 256), cl.float8_e4m3fn), zeros((256, 256), cl.bfloat16)
-    result = compile_for(arch, mma.gemm, x, x.T, out, (), None, (True, True), mma.FP8_TILING, True)
+    result = compile_for(arch, mma.gemm, x, x.T, out, (), None, (True, True), mma.FP8_TILING, True, None)
     assert result.resources.spill_store_bytes == 0

@@ -142,7 +142,7 @@ def test_fp8_tiles_are_promoted_in_strips(tiling):
 
 
 def test_tilings_fill_the_gpu():
-    large, small = (choose_tiling(size, size, size // 64, 132, True, False, 2) for size in (8192, 512))
+    large, small = (choose_tiling(size, size, size // 64, 132, True, False, 2)[0] for size in (8192, 512))
     assert (large.rows, large.columns, large.cluster, large.overlap_stores) == (128, 256, 2, True)
     assert small.rows * small.columns <= 64 * 64
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cudalang as cl
 from cudalang.kernels import operands
-from cudalang.kernels.matmul import batches, mma
+from cudalang.kernels.matmul import batches, mma, split, split_tiling
 from cudalang.kernels.matmul.checks import MAX_EXTENT
 from cudalang.kernels.matmul.epilogue import bind_epilogue, sum_type
 from cudalang.kernels.matmul.repacking import readable
@@ -54,8 +54,14 @@ def _launch_on_hopper(
         and n * 2 % operands.ALIGNMENT == 0
     )
     steps, count = cl.cdiv(a.shape[-1] * a.dtype.itemsize, BANK_ROW), batches.product(batch)
+    is_fp8 = a.dtype in FP8
     for largest_cluster in range(2, 0, -1):
-        tiling = choose_tiling(m, n, steps, multiprocessors, staged, a.dtype in FP8, largest_cluster, count)
+        tiling, cycles = choose_tiling(m, n, steps, multiprocessors, staged, is_fp8, largest_cluster, count)
+        if not batch and split_tiling.may_split(m, n, steps):
+            chosen = split_tiling.choose_split(m, n, steps, multiprocessors, is_fp8, k_major[0])
+            if split_tiling.is_quicker(chosen, cycles, m, n, steps):
+                split.launch(stream, a, b, out, k_major, epilogue, epilogue_args, *chosen[:3])
+                return
         arguments, clusters = (a, b, out, epilogue_args, epilogue, k_major, tiling, staged), multiprocessors
         if tiling.cluster > 1:
             clusters = operands.resident_clusters(stream, gemm, arguments, None, tiling.cluster)

@@ -1,7 +1,7 @@
 """Matrix multiplication with `mma_sync`, for the GPUs from Ampere on that have no `wgmma`.
 
-cp.async fills a ring of swizzled tiles several steps ahead. Each warp owns 64 rows of results, and loads
-the fragments of its next products while it computes the current ones.
+cp.async fills a ring of swizzled tiles several steps ahead. Each warp loads the fragments of its next
+products while it computes the current ones. If there are few tiles, several blocks share each one's K.
 """
 
 from __future__ import annotations
@@ -12,12 +12,10 @@ from typing import Any
 import cudalang as cl
 from cudalang import pipeline
 from cudalang.kernels import operands
-from cudalang.kernels.matmul import batches
+from cudalang.kernels.matmul import batches, partial_sums
 from cudalang.kernels.matmul.epilogue import apply_epilogue, sum_type
 from cudalang.layouts.mma import FP8, MMA_SHAPES
-from cudalang.layouts.shared_tiles import CHUNK, SWIZZLE_ROWS, Panels
-
-_ROWS_PER_WARP = 64
+from cudalang.layouts.shared_tiles import BANK_ROW, CHUNK, SWIZZLE_ROWS, Panels
 
 
 @dataclass(frozen=True)
@@ -29,12 +27,18 @@ class MmaTiling:
     warp_columns: int = 64
 
     @property
+    def warp_rows(self) -> int:
+        return min(self.rows, 64)
+
+    @property
     def threads(self) -> int:
-        return self.rows * self.columns // (_ROWS_PER_WARP * self.warp_columns) * 32
+        return self.rows * self.columns // (self.warp_rows * self.warp_columns) * 32
 
 
 # Leaves registers for products that are added outside the tensor cores.
 FP8_TILING = MmaTiling(warp_columns=32)
+_FEW_ROWS = 64  # up to which the memory sets the speed, so the ring is deep
+_LEAST_DEPTH = 8  # of a part of K, for each of a tile's rows, so that its sums are few beside its operands
 
 
 @dataclass(frozen=True)
@@ -104,16 +108,22 @@ def gemm(
     k_major: cl.Constant[tuple[bool, bool]],
     tiling: cl.Constant[MmaTiling],
     in_pairs: cl.Constant[bool],
+    span: int | None,
 ) -> None:
+    """With a `span`, `out` has a matrix for each part of K that is so long."""
     mma = MMA_SHAPES["mma_sync", a.dtype]
     grid = pipeline.TileScheduler(cl.cdiv(out.shape[-2], tiling.rows), cl.cdiv(out.shape[-1], tiling.columns))
     *batch, index = batches.unravel(cl.block_index(0), (*out.shape[:-2], grid.rows * grid.columns))
-    a, b, out = (batches.matrix_of(each, tuple(batch)) for each in (a, b, out))
+    if span is None:
+        a, b, out = (batches.matrix_of(each, tuple(batch)) for each in (a, b, out))
+    else:
+        start, end = batch[0] * span, min((batch[0] + 1) * span, len(b))
+        a, b, out = a[:, start:end], b[start:end], out[batch[0]]
     tile_row, tile_column = grid.tile(index)
     left = Operand.of(a, 1, k_major[0], tile_row * tiling.rows, tiling.rows, tiling)
     right = Operand.of(b, 0, k_major[1], tile_column * tiling.columns, tiling.columns, tiling)
     down, across = divmod(cl.warp_index(), tiling.columns // tiling.warp_columns)
-    row, column = _ROWS_PER_WARP * down, tiling.warp_columns * across
+    row, column = tiling.warp_rows * down, tiling.warp_columns * across
 
     def start_copying(stage: Any, step: Any) -> None:
         left.start_copying(stage, step)
@@ -125,7 +135,7 @@ def gemm(
             cl.copy_async_wait_group(tiling.stages - 2)
             cl.syncthreads()  # the stage has landed, and every warp has read the one before
         return (
-            left.fragments(stage, k_slice, row, _ROWS_PER_WARP),
+            left.fragments(stage, k_slice, row, tiling.warp_rows),
             right.fragments(stage, k_slice, column, tiling.warp_columns),
         )
 
@@ -149,7 +159,7 @@ def gemm(
     cl.copy_async_wait_group(0)
 
     within = cl.mma_coordinates("c", a.dtype, k=mma.k)
-    corners = mma.accumulator((_ROWS_PER_WARP, tiling.warp_columns)).offsets()[:: len(within[0])]
+    corners = mma.accumulator((tiling.warp_rows, tiling.warp_columns)).offsets()[:: len(within[0])]
     rows = cl.Vector(*[within[0] + (left.first + row + i) for i, _ in corners])
     columns = cl.Vector(*[within[1] + (right.first + column + j) for _, j in corners])
     values = cl.Vector(*[total for totals in sums for total in totals])
@@ -185,7 +195,20 @@ def launch(
 ) -> None:
     """For a host entry. The lines of `a` and `b` start at multiples of 16 bytes, and no extent is 0."""
     (*batch, m, n), tiling = out.shape, FP8_TILING if a.dtype in FP8 else MmaTiling()
-    in_pairs = n % 2 == 0 and operands.has_aligned_rows(out, out.ndim - 1)
-    arguments = (a, b, out, epilogue_args, epilogue, k_major, tiling, in_pairs)
-    blocks = batches.product((*batch, cl.cdiv(m, tiling.rows), cl.cdiv(n, tiling.columns)))
-    cl.launch(stream, blocks, None, gemm, arguments)
+    if m <= _FEW_ROWS:
+        tiling = MmaTiling(32 if m <= 32 else 64, slices=4, stages=4, warp_columns=32)
+    tiles = batches.product((*batch, cl.cdiv(m, tiling.rows), cl.cdiv(n, tiling.columns)))
+    multiprocessors, k = cl.device_properties(stream).multiprocessor_count, a.shape[-1]
+    parts = min(2 * multiprocessors // tiles, k // (_LEAST_DEPTH * tiling.rows))
+    if not batch and parts > 1:
+        span = cl.cdiv(k, parts * BANK_ROW) * BANK_ROW
+        partials = partial_sums.create_partials(out, cl.cdiv(k, span), stream)
+        cl.launch(
+            stream, tiles * len(partials), None, gemm, (a, b, partials, (), None, k_major, tiling, True, span)
+        )
+        partial_sums.add_partials(stream, partials, out, epilogue, epilogue_args)
+    else:
+        in_pairs = n % 2 == 0 and operands.has_aligned_rows(out, out.ndim - 1)
+        cl.launch(
+            stream, tiles, None, gemm, (a, b, out, epilogue_args, epilogue, k_major, tiling, in_pairs, None)
+        )

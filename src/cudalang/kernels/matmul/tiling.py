@@ -49,8 +49,11 @@ def choose_tiling(
     is_fp8: bool,
     largest_cluster: Any,
     matrices: Any = 1,
-) -> WgmmaTiling:
-    """It runs at every call, so candidates share divisions, and an estimate's low bits name its tiling."""
+) -> tuple[WgmmaTiling, Any]:
+    """Return the best, and the product's cycles.
+
+    It runs at every call, so candidates share divisions, and an estimate's low bits name its tiling.
+    """
     candidates = _candidates(is_fp8, multiprocessors)
     heights = {tiling.rows * tiling.cluster: None for tiling, _ in candidates}
     row_tiles = {height: (m + height - 1) // height for height in heights}
@@ -79,9 +82,8 @@ def choose_tiling(
     best = WgmmaTiling(packed >> 11 & 3, packed & 511, packed >> 9 & 3, strips=packed >> 13)
     has_registers = best.warpgroups < 3 and not (is_fp8 and best.columns > 128)
     has_waves = count_tiles(best, m, n) * matrices > multiprocessors // best.cluster
-    return dataclasses.replace(
-        best, overlap_stores=may_overlap and has_registers and steps >= best.chunks and has_waves
-    )
+    overlaps = may_overlap and has_registers and steps >= best.chunks and has_waves
+    return dataclasses.replace(best, overlap_stores=overlaps), (fastest >> 20) // 100 * steps
 
 
 def count_tiles(tiling: WgmmaTiling, m: Any, n: Any) -> Any:

@@ -16,10 +16,10 @@ import cudalang as cl
 from cudalang import pipeline
 from cudalang.kernels.matmul import batches
 from cudalang.kernels.matmul.epilogue import apply_epilogue, sum_type
-from cudalang.layouts.mma import MMA_SHAPES, WARP_ROWS
-from cudalang.layouts.shared_tiles import BANK_ROW, CHUNK, Panels
+from cudalang.kernels.matmul.rings import SLAB, Operand, map_of, start_step
+from cudalang.layouts.mma import WARP_ROWS
+from cudalang.layouts.shared_tiles import BANK_ROW, Panels
 
-SLAB = 64  # rows of A or columns of B in one panel, and columns of the result in one store
 STAGING_BUFFERS = 2
 _SHARED_BYTES = 226 * 1024  # a block's, less the mbarriers
 _MAX_STAGES = 8
@@ -47,65 +47,6 @@ class WgmmaTiling:
         return min((_SHARED_BYTES - staging) // ((self.rows + self.chunks * SLAB) * BANK_ROW), _MAX_STAGES)
 
 
-def _tensor_map(matrices: Any, box: tuple[int, int], inner: int, **options: Any) -> Any:
-    """Its coordinates are a matrix's axis `inner`, then the other one, and then the batch's."""
-    rank = matrices.ndim - 2
-    order = (rank + inner, rank + 1 - inner, *range(rank))
-    return cl.tensor_map_tiled(matrices, box + (1,) * rank, order=order, **options)
-
-
-@dataclass(frozen=True)
-class Operand:
-    """The ring of tiles of A or of B: `extent` of its rows or columns, and one step of K, in each stage."""
-
-    tensor_map: Any
-    tiles: Any
-    slab: Panels  # a stage is a stack of these
-    extent: int
-    k_major: bool
-    shares: int  # the blocks that each load a part
-
-    @staticmethod
-    def of(matrix: Any, k_axis: int, k_major: bool, extent: int, shares: int, tiling: WgmmaTiling) -> Operand:
-        depth, slabs = BANK_ROW // matrix.dtype.itemsize, cl.cdiv(extent, SLAB)
-        slab = Panels.of((SLAB, depth) if k_major else (depth, SLAB), matrix.dtype)
-        box = (depth, extent // shares) if k_major else (SLAB, depth // shares)
-        inner = k_axis if k_major else 1 - k_axis
-        tensor_map = _tensor_map(matrix, box, inner, swizzle=slab.swizzle, l2_promotion="L2_128B")
-        shape = (tiling.stages, slabs * SLAB, depth)
-        tiles = cl.shared_array(shape, matrix.dtype, dynamic=True, alignment=1024)
-        return Operand(tensor_map, tiles, slab, extent, k_major, shares)
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.extent if self.k_major else self.tiles.shape[1]) * BANK_ROW
-
-    def load(self, stage: pipeline.Stage, batch: tuple[Any, ...], first: Any, step: Any) -> None:
-        depth = self.tiles.shape[2]
-        share = cl.block_rank_in_cluster() if self.shares > 1 else 0
-        if self.k_major:
-            row = share * (self.extent // self.shares)
-            boxes = [(row, (step * depth, first + row))]
-        else:
-            k = share * (depth // self.shares)
-            boxes = [(at + k, (first + at, step * depth + k)) for at in range(0, self.extent, SLAB)]
-        for row, corner in boxes:
-            destination, mask = self.tiles.pointer((stage.index, row)), None
-            if self.shares > 1:
-                destination = cl.address_space_cast(destination, "SHARED_CLUSTER")
-                mask = pipeline.multicast_mask()
-            cl.copy_async_bulk_tensor_global_to_shared(
-                self.tensor_map, corner + batch, destination, stage.barrier, multicast_mask=mask
-            )
-
-    def descriptors(self, stage: pipeline.Stage, first: Any) -> list[Any]:
-        """Return the descriptor of each wgmma in a stage, from row or column `first` on."""
-        base = self.slab.descriptor(self.tiles.pointer((0, first)))
-        base += cl.uint32(stage.index * (self.tiles.shape[1] * BANK_ROW // CHUNK))
-        mma = MMA_SHAPES["wgmma", self.tiles.dtype]
-        return [base + offset for offset in self.slab.descriptor_offsets(mma.k, self.k_major)]
-
-
 def _staged_chunk(width: int, dtype: cl.DType) -> Panels:
     return Panels.of((WARP_ROWS, width), dtype, swizzled=width == SLAB)
 
@@ -120,7 +61,7 @@ class Staging:
     @staticmethod
     def of(out: Any, tiling: WgmmaTiling) -> Staging:
         maps = {
-            width: _tensor_map(out, (width, WARP_ROWS), 1, swizzle=_staged_chunk(width, out.dtype).swizzle)
+            width: map_of(out, (width, WARP_ROWS), 1, swizzle=_staged_chunk(width, out.dtype).swizzle)
             for width in (SLAB, tiling.columns % SLAB or SLAB)
         }
         shape = (tiling.rows // WARP_ROWS, STAGING_BUFFERS, WARP_ROWS * SLAB)
@@ -162,8 +103,8 @@ def gemm(
     tiling: cl.Constant[WgmmaTiling],
     staged: cl.Constant[bool],
 ) -> None:
-    left = Operand.of(a, 1, k_major[0], tiling.rows, 1, tiling)
-    right = Operand.of(b, 0, k_major[1], tiling.columns, tiling.cluster, tiling)
+    left = Operand.of(a, 1, k_major[0], tiling.rows, 1, tiling.stages)
+    right = Operand.of(b, 0, k_major[1], tiling.columns, tiling.cluster, tiling.stages)
     staging = Staging.of(out, tiling) if staged else None
     consumers, producers = pipeline.warp_roles(4 * tiling.warpgroups, 4)
     if producers.elect():
@@ -201,14 +142,7 @@ def gemm(
         ring.producer_tail(state)
 
     def multiply(acc: Any, stage: pipeline.Stage, accumulate: Any, column: int = 0) -> Any:
-        acc = cl.wgmma_fence(acc)
-        lefts = left.descriptors(stage, consumers.warpgroup_index * SLAB)
-        transposes = {"transpose_a": not k_major[0], "transpose_b": not k_major[1]}
-        for part, pair in enumerate(zip(lefts, right.descriptors(stage, column), strict=True)):
-            adds = part > 0 or accumulate
-            acc = cl.wgmma(acc, *pair, a.dtype, b_dtype=b.dtype, accumulate=adds, **transposes)
-        cl.wgmma_commit_group()
-        return acc
+        return start_step(acc, (left, right), stage, (consumers.warpgroup_index * SLAB, column), accumulate)
 
     def promote(sums: Any, stage: pipeline.Stage) -> Any:
         span = tiling.columns // tiling.strips

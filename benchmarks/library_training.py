@@ -32,19 +32,19 @@ def stepper(ops, text):
     return step
 
 
-def peak_gibibytes(step):
+def peak_mebibytes(step):
     """Beyond the weights and the optimizer's state, which are the same for both."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**30
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def training(random):
     text = torch.randint(llama.SHAPES["1b"].vocabulary, (BATCH, LENGTH + 1), device="cuda")
     ours, theirs = stepper(kernels, text), stepper(llama.Torch, text)
     ours(), theirs()
-    memory = f"{peak_gibibytes(ours):.2f} GiB beside {peak_gibibytes(theirs):.2f}"
+    memory = f"{peak_mebibytes(ours):,.0f} MiB beside {peak_mebibytes(theirs):,.0f}"
 
     def check():
         torch.testing.assert_close(ours(), theirs(), rtol=2e-3, atol=0)

@@ -136,5 +136,5 @@ class Llama(nn.Module):
         for layer in self.layers:
             layer.compile(fullgraph=True)
         # Uncompiled, cudalang's loss writes its gradient over the logits, the largest array of all.
-        head = "loss" if self.cross_entropy is Torch.cross_entropy else "logits"
+        head = "loss" if self.cross_entropy is Torch.cross_entropy else "linear"
         setattr(self, head, torch.compile(getattr(self, head), fullgraph=True))

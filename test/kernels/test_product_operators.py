@@ -101,6 +101,16 @@ def test_gradients_of_repeated_rows():
     )
 
 
+def test_the_gradient_of_a_row_that_is_named_very_often():
+    rows = [2, 0, 2, 2, 3] * 15 + [0] * 17  # rows 0 and 2 have 32 and 45 places
+    assert_like_float64(
+        lambda a, b: kernels.grouped_matmul(a, b, indices(len(rows)), rows=indices(*rows)),
+        lambda a, b: a[rows] @ b[0],
+        integers(4, 16),
+        integers(1, 16, 8),
+    )
+
+
 def fp8(*shape):
     return integers(*shape, dtype=torch.float8_e4m3fn).detach()
 

@@ -230,6 +230,8 @@ def test_the_gradient_replaces_logits_that_nothing_else_can_read():
     assert is_replaced(lambda logits: None)
     assert not is_replaced(lambda logits: None, retain_graph=True)
     assert not any(map(is_replaced, [lambda logits: logits, lambda logits: logits[1], torch.detach]))
+    storages = []
+    assert not is_replaced(lambda logits: storages.append(logits.untyped_storage()))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         assert not is_replaced(lambda logits: None)

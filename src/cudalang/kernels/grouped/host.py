@@ -6,7 +6,7 @@ from typing import Any
 
 import cudalang as cl
 from cudalang.kernels import operands
-from cudalang.kernels.grouped import kernels
+from cudalang.kernels.grouped import kernels, repeats
 from cudalang.kernels.grouped.kernels import ROWS
 from cudalang.kernels.matmul import batches
 from cudalang.kernels.matmul.checks import MAX_EXTENT, check_factors, product_result
@@ -107,9 +107,17 @@ def gathered_rows(a: Any, rows: Any) -> Any:
 
 
 @cl.host_entry
-def summed_rows(parts: Any, targets: Any, order: Any, like: Any) -> Any:
-    """Return the gradient of `like` under a gather. `targets` and `order` are a stable sort of its rows."""
+def summed_rows(parts: Any, rows: Any, like: Any) -> Any:
+    """Return the gradient of `like`, given that of `like[rows]`."""
     out = cl.empty_like(like)
     if not operands.is_empty(out):
-        cl.launch(None, len(out), None, kernels.sum_listed_rows, (parts, targets, order, out))
+        counts, places = (
+            cl.empty_like(like, shape, cl.int32) for shape in (len(out), (len(out), repeats.LISTED))
+        )
+        cl.launch(None, cl.cdiv(len(out), repeats.THREADS), None, repeats.clear, (counts,))
+        if len(rows) > 0:
+            cl.launch(
+                None, cl.cdiv(len(rows), repeats.THREADS), None, repeats.note_places, (rows, counts, places)
+            )
+        cl.launch(None, len(out), None, repeats.add_in_order, (parts, rows, counts, places, out))
     return out

@@ -11,7 +11,6 @@ from cudalang.kernels.matmul.tile_plan import TilePlan, store
 ROWS, DEPTH = 128, 64
 _LISTERS = 256
 GATHERED = (16, 256)  # the tile of `gather_rows`
-_SUMMED_COLUMNS = 2048
 
 
 @cl.kernel(thread_count=_LISTERS)
@@ -112,25 +111,3 @@ def gather_rows(a: Any, rows: Any, out: Any) -> None:
     origin = (down * GATHERED[0], across * GATHERED[1])
     tile.copy(a, values, origin=origin, rows=rows)
     tile.copy(values, out, origin=origin)
-
-
-def _count_below(ordered: Any, limit: Any) -> Any:
-    low, high = 0, len(ordered)
-    while low < high:
-        middle = low + (high - low) // 2
-        low, high = (middle + 1, high) if ordered[middle] < limit else (low, middle)
-    return low
-
-
-@cl.kernel(thread_count=128)
-def sum_listed_rows(parts: Any, targets: Any, order: Any, out: Any) -> None:
-    """Add `parts[order[i]]` to `out[targets[i]]`, from zero and in order. `targets` is sorted."""
-    values, sums = (tile.fragment(_SUMMED_COLUMNS, cl.float32) for _ in range(2))
-    row = cl.block_index(0)
-    first, end = _count_below(targets, row), _count_below(targets, row + 1)
-    for left in range(0, out.shape[1], _SUMMED_COLUMNS):
-        tile.clear(sums)
-        for at in range(first, end):
-            tile.copy(parts, values, origin=(order[at], left))
-            sums += values
-        tile.copy(sums, out, origin=(row, left))

@@ -22,7 +22,7 @@ def _gathered_rows(a: Tensor, rows: Tensor) -> Tensor:
 
 
 @operator(summed_rows)
-def _summed_rows(parts: Tensor, targets: Tensor, order: Tensor, like: Tensor) -> Tensor:
+def _summed_rows(parts: Tensor, rows: Tensor, like: Tensor) -> Tensor:
     return row_major_like(like)
 
 
@@ -32,8 +32,7 @@ def _gradients(
     of_a = of_b = None
     if a.requires_grad:
         of_a = _grouped_matmul(grad, b.mT, ends, None)
-        # Sorting the indices gives the sum over a repeated row a fixed order.
-        of_a = of_a if rows is None else _summed_rows(of_a, *rows.sort(stable=True), a)
+        of_a = of_a if rows is None else _summed_rows(of_a, rows, a)
     if b.requires_grad:
         chosen = a if rows is None else _gathered_rows(a, rows)
         of_b = (

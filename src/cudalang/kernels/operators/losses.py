@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -53,9 +54,16 @@ def _is_last_use(logits: Tensor) -> bool:
         return False
     if torch._C._autograd._get_current_graph_task_keep_graph():
         return False
+    is_alone = _storage_users(logits) == _storage_users(logits.new_empty(0))
     storage = logits.untyped_storage()
     is_torchs_own = storage.resizable() and (logits.is_cuda or not storage.is_shared())
-    return is_torchs_own and logits.is_contiguous() and torch._C._storage_Use_Count(storage._cdata) == 2
+    return is_alone and is_torchs_own and logits.is_contiguous()
+
+
+def _storage_users(tensor: Tensor) -> tuple[int, int]:
+    """Count the tensors that use its memory, and the references to that in Python."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 _cross_entropy.register_autograd(_differentiate, setup_context=_save)

@@ -81,9 +81,11 @@ def _linear_gradients(
         return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
     grad = rows_of(grad)
+    # First, so that a compiled graph can free x before it allocates x's gradient.
+    of_weight = _summed_product(grad.mT, rows_of(x), weight) if weight.requires_grad else None
     return (
         _matmul(grad, weight).view(x.shape) if x.requires_grad else None,
-        _summed_product(grad.mT, rows_of(x), weight) if weight.requires_grad else None,
+        of_weight,
         _column_sums(grad, bias) if bias is not None and bias.requires_grad else None,
     )
 

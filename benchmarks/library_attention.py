@@ -1,20 +1,28 @@
 """Attention and its gradients in bfloat16, beside torch's cuDNN back end."""
 
+import contextlib
 import functools
+import inspect
+from unittest import mock
 
 import torch
 from tile_examples import assert_near
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+import cudalang as cl
 from cudalang.kernels import attention
+from cudalang.kernels.attention import launching
 
 CASES = 16
 TOKENS, WIDTH = 16_384, 2048  # about batch × length, and heads × dim
 
 
-def with_cudnn(*operands, causal):
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+BACK_ENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "torch's flash": SDPBackend.FLASH_ATTENTION}
+
+
+def with_torch(peer, *operands, causal=False):
+    with sdpa_kernel(BACK_ENDS[peer]):
         return scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
 
 
@@ -28,14 +36,15 @@ def draw(random, dim, causal):
     return f"{tuple(operands[0].shape)}, {heads // group} key heads" + ", causal" * causal, operands
 
 
-def forward(name, operands, causal):
-    ours, theirs = (functools.partial(each, *operands, causal=causal) for each in (attention, with_cudnn))
-    return name, ours, {"cuDNN": theirs}, lambda: assert_near(ours(), theirs())
+def forward(name, operands, causal, peer):
+    ours = functools.partial(attention, *operands, causal)
+    theirs = functools.partial(with_torch, peer, *operands, causal=causal)
+    return name, ours, {peer: theirs}, lambda: assert_near(ours(), theirs())
 
 
-def backward(name, operands, causal):
+def backward(name, operands, causal, peer):
     inputs = [each.requires_grad_() for each in operands]
-    outs = [each(*inputs, causal=causal) for each in (attention, with_cudnn)]
+    outs = attention(*inputs, causal), with_torch(peer, *inputs, causal=causal)
     d_out = torch.randn_like(outs[1])
     ours, theirs = (functools.partial(torch.autograd.grad, x, inputs, d_out, retain_graph=True) for x in outs)
 
@@ -43,16 +52,29 @@ def backward(name, operands, causal):
         for own, other in zip(ours(), theirs(), strict=True):
             assert_near(own, other)
 
-    return name, ours, {"cuDNN": theirs}, check
+    return name, ours, {peer: theirs}, check
 
 
-def cases(make, random):
+def cases(make, random, peer="cuDNN"):
     for at in range(CASES):
         dim, causal = (64, 128)[at // 2 % 2], at % 2 == 1
-        yield make(*draw(random, dim, causal), causal)
+        yield make(*draw(random, dim, causal), causal, peer)
+
+
+def as_on_ampere(make, random):
+    """The tiles and the PTX of sm_80, assembled for this GPU."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(launching.Problem, "is_on_hopper", False))
+        for module, name in (launching, "attention_forward"), (launching.backward, "key_gradients"):
+            options = {"arch": "sm_80", "gpu_name": "sm_90", "thread_count": lambda tiling: tiling.threads}
+            kernel = cl.kernel(inspect.unwrap(getattr(module, name)), **options)
+            patches.enter_context(mock.patch.object(module, name, kernel))
+        yield from cases(make, random, "torch's flash")
 
 
 GROUPS = {
     "`attention`": functools.partial(cases, forward),
     "`attention`, backward": functools.partial(cases, backward),
+    "`attention` with `mma_sync`": functools.partial(as_on_ampere, forward),
+    "`attention` with `mma_sync`, backward": functools.partial(as_on_ampere, backward),
 }

@@ -12,6 +12,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning"),
 ]
 BF16, FP16 = cl.bfloat16, cl.float16
+in_both_kernels = pytest.mark.parametrize("queries", [30, 40])  # up to 32 go to the one for decoding
 
 
 def operands(queries, keys, dim=64, dtype=BF16, heads=1, key_heads=1, batch=1):
@@ -82,8 +83,9 @@ def test_grouped_heads_in_transposed_views():
     assert (surroundings == 7).all()
 
 
-def test_views_that_tma_cannot_read_or_write():
-    q, k, v = operands(20, 30, 128, heads=2)
+@in_both_kernels
+def test_views_that_tma_cannot_read_or_write(queries):
+    q, k, v = operands(queries, 30, 128, heads=2)
     q, k, v = q[..., ::2], k[..., 1:65], np.broadcast_to(v[..., :64], (1, 2, 30, 64))
     k = np.broadcast_to(k, v.shape)
     out = np.zeros(q.shape, q.dtype)[:, :, ::-1]
@@ -115,20 +117,23 @@ def test_small_differences_between_huge_scores():
     assert_attends(attention(q, k, v, scale=0.7), q, k, v, scale=0.7)
 
 
-def test_a_scale_of_zero_levels_any_scores():
-    q, k, v = operands(30, 200)
+@in_both_kernels
+def test_a_scale_of_zero_levels_any_scores(queries):
+    q, k, v = operands(queries, 200)
     q *= 1e35
     assert_attends(attention(q, k, v, scale=0), q, k, v, scale=0)
 
 
 @pytest.mark.parametrize("scale", [0, 0.5, -0.3, 1e8, -3e37, 1e300])
-def test_scale(scale):
-    q, k, v = operands(30, 200)
+@in_both_kernels
+def test_scale(scale, queries):
+    q, k, v = operands(queries, 200)
     assert_attends(attention(q, k, v, scale=scale), q, k, v, scale=scale)
 
 
-def test_a_nan_spoils_only_its_own_row():
-    q, k, v = operands(30, 400)
+@in_both_kernels
+def test_a_nan_spoils_only_its_own_row(queries):
+    q, k, v = operands(queries, 400)
     q[0, 0, 3, 5] = np.nan
     out = attention(q, k, v)
     assert np.isnan(out[0, 0, 3].astype(np.float32)).all()

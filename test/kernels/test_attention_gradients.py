@@ -1,6 +1,7 @@
 """Attention's options and its gradients, through torch. They are as close to float64 as torch's own."""
 
 import gc
+import itertools
 import math
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 
 import cudalang as cl
 from cudalang import kernels
+from cudalang.kernels.attention.host import attention_gradients
 from support import ON_GPU, refused
 
 pytestmark = [
@@ -89,8 +91,10 @@ def test_windows_and_rows_that_see_no_key(window, causal):
     check(operands(400, 270), causal, window=window)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_120a", "sm_100a"])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("dim", "arch"),
+    [*itertools.product([64, 128, 256], ["sm_80", "sm_120a", "sm_100a"]), (128, "sm_86"), (64, "sm_89")],
+)
 def test_other_gpus(arch, dim, monkeypatch):
     monkeypatch.setenv("CUDALANG_SIMULATE", arch)
     monkeypatch.setitem(globals(), "DEVICE", "cpu")
@@ -140,6 +144,40 @@ def test_a_score_function_that_overflows_or_is_nan_only_where_it_does_not_count(
         return score - 0.5 * (1 + (query - key).abs()).log() + mask[key]
 
     check(operands(40, 50), True, score_mod=masked_by_distance, score_args=(0.5, mask), modify=modify)
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_rows_whose_every_score_is_masked_by_a_large_number(is_ordered, request):
+    """In float32 the mask rounds their scores to one value, and hides the sum's size from the logarithm."""
+    if is_ordered:
+        request.getfixturevalue("deterministic")
+    mask = torch.zeros(70, device=DEVICE)
+    mask[[3, 68]] = torch.tensor([-1e12, torch.finfo(torch.float32).min], device=DEVICE)
+
+    def ours(*inputs):
+        named = {"score_mod": lambda s, b, h, i, j, mask: s + mask[i], "score_args": (mask,)}
+        return kernels.attention(*inputs, True, **named), inputs[0].sum(3).float()
+
+    def theirs(*inputs):
+        out, _ = written_out(*inputs, True, modify=lambda s, b, h, i, j: s - (mask[i] < 0) * s.detach())
+        return out, inputs[0].sum(3).to(torch.promote_types(out.dtype, torch.float32))
+
+    assert_as_close_as_torch(ours, theirs, operands(70, 50))
+
+
+@pytest.mark.needs("sm_90a")
+@pytest.mark.parametrize(("dim", "causal", "multiprocessors"), [(64, True, 2), (128, False, 5)])
+def test_few_blocks_share_the_gradients_tiles_in_any_interleaving(dim, causal, multiprocessors):
+    q, k, v = inputs = operands(200, 270, dim, heads=2)
+    out, lse = kernels.attention(*inputs, causal, return_lse=True)
+    expected = torch.autograd.grad(written_out(*(x.float() for x in inputs), causal)[0], inputs, out.float())
+    simulator = cl.Simulator("sm_90a", seed=1, multiprocessor_count=multiprocessors)
+    *given, lse = (x.detach().cpu() for x in (q, k, v, out, out, lse))
+    found = attention_gradients(
+        tuple(given), (lse, None), None, causal, None, None, None, (), False, stream=simulator
+    )
+    for own, exact in zip(found, expected, strict=True):
+        assert (own - exact.cpu()).float().norm() < 2**-6 * exact.float().norm().item()
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])

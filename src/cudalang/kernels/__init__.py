@@ -1,6 +1,7 @@
 """Fast kernels written in the language. Arrays go in and an array comes out, on a GPU or on the simulator."""
 
 from cudalang.kernels.attention.host import attention, packed_attention
+from cudalang.kernels.decoding.host import paged_attention
 from cudalang.kernels.grouped.host import grouped_matmul
 from cudalang.kernels.matmul.host import linear, matmul
 from cudalang.kernels.rows.cross_entropy import cross_entropy
@@ -17,6 +18,7 @@ __all__ = [
     "linear",
     "matmul",
     "packed_attention",
+    "paged_attention",
     "rms_norm",
     "rope",
     "scaled_matmul",

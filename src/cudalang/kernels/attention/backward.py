@@ -19,6 +19,11 @@ ROWS = 32  # of a block that only passes over its rows
 _LOG2_E = math.log2(math.e)
 
 
+def count_summaries(scoring: Scoring) -> int:
+    """Of each query. `summarize_rows` writes two, and `corrections` the third."""
+    return 2 if scoring.function is None else 3
+
+
 def _loaded(array: Any, shape: Any, origin: Any, **options: Any) -> Any:
     result = tile.fragment(shape, cl.float32)
     tile.copy(array, result, origin=origin, **options)
@@ -33,6 +38,7 @@ def summarize_rows(
     d_lse: Any,
     summaries: Any,
     dq_sums: Any,
+    tickets: Any,
     slots: Any,
     width: cl.Constant[int],
     is_modified: cl.Constant[bool],
@@ -40,7 +46,10 @@ def summarize_rows(
     """Write each query's logarithm of its sum, and the mean of its weights' gradients.
 
     The base is 2, unless a function modifies the scores: a mask of float32's least value would overflow.
+    It also clears `dq_sums` and `tickets`, unless they are None.
     """
+    if tickets is not None and cl.block_index(0) == cl.thread_index(0) == 0:
+        tickets[0] = 0
     sequence, head, top = find_tile(out, out, slots, ROWS)
     x, y = (_loaded(sequence.rows(each, head), (ROWS, width), (top, 0)) for each in (out, d_out))
     means = tile.reduce(x * y, axis=1)
@@ -71,7 +80,7 @@ def _differentiate(
             score, slopes[i, j] = corner.modified(scores[i, j], i, j, scoring)
             # Past the last query, the function's result may be NaN.
             log = summary(0, i, j)
-            scores[i, j] = -math.inf if log == math.inf else (score - log) * _LOG2_E
+            scores[i, j] = -math.inf if log == math.inf else (score - log) * _LOG2_E - summary(2, i, j)
     corner.hide(scores, band, -math.inf)
     tile.copy(cl.exp2(scores, flush_to_zero=True), scores)
     for i, j in tile.parallel(*scores.shape):
@@ -106,7 +115,7 @@ def key_gradients(
     width, height, depth = tiling.width, tiling.keys, tiling.queries
     k_tile, v_tile = (tile.shared((height, width), k.dtype) for _ in range(2))
     q_tile, do_tile = (tile.shared((depth, width), q.dtype) for _ in range(2))
-    summary_tile = tile.shared((2, depth), cl.float32)
+    summary_tile = tile.shared((count_summaries(scoring), depth), cl.float32)
     scores, d_weights = (tile.fragment((height, depth), cl.float32) for _ in range(2))
     dk_sum, dv_sum = (tile.fragment((height, width), cl.float32) for _ in range(2))
     sequence, key_head, start = find_tile(k, q, slots, height)
@@ -175,7 +184,10 @@ def query_gradients(
     first, steps = band.key_steps(top, tiling, len(queries), len(keys))
     tile.copy(queries, q_tile, origin=(top, 0))
     tile.copy(sequence.rows(d_out, head), do_tile, origin=(top, 0))
-    own = [_loaded(summaries, height, (head, kind, sequence.base + top)) for kind in range(2)]
+    own = [
+        _loaded(summaries, height, (head, kind, sequence.base + top))
+        for kind in range(count_summaries(scoring))
+    ]
     tile.clear(dq_sum)
     for step in tile.pipelined(steps, warp_specialize=tiling.is_specialized):
         corner = Corner(sequence, head, top, (first + step) * depth, (len(queries), len(keys)))

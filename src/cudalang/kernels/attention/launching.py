@@ -7,25 +7,37 @@ from dataclasses import dataclass
 from typing import Any
 
 import cudalang as cl
-from cudalang.kernels import operands
-from cudalang.kernels.attention import backward
+from cudalang.kernels.attention import backward, copies, corrections, hopper_backward, hopper_sums
 from cudalang.kernels.attention.forward import attention_forward
 from cudalang.kernels.attention.hopper import attention_kernel
-from cudalang.kernels.attention.problem import SLOT, Band, Scoring, Tiling, count_tiles, fill_slots
+from cudalang.kernels.attention.problem import (
+    SLOT,
+    SMALLEST_SCALE,
+    Band,
+    Scoring,
+    Tiling,
+    count_tiles,
+    fill_slots,
+)
+from cudalang.kernels.attention.shares import KEYS, Config, plan_shares
 from cudalang.kernels.attention.tiling import choose_config, plan_schedule
+from cudalang.kernels.decoding import launching as decoding
+from cudalang.kernels.decoding.kernel import Cache
 
-_SMALLEST_SCALE = 2.0**-149  # as good as zero, but keeps a hidden key's score at minus infinity
+_MANY_KEYS = 4096  # from which splitting them pays for more than 32 queries
+_ROOMY = 163 * 1024
 _WIDEST_FUSED = 128  # past it, the queries' gradient does not fit beside the keys'
-# By width: the queries, keys and threads on Hopper, and those that fit the 99 KiB of any other GPU.
+# By width: the queries, keys and threads on Hopper, and on other GPUs. If there are two of those, the
+# first needs the shared memory of an A100, and the second fits the 99 KiB that any has.
 _FORWARD = {
-    64: ((128, 128, 256), (128, 64, 256)),
-    128: ((128, 128, 256), (128, 64, 256)),
+    64: ((128, 128, 256), (128, 64, 128)),
+    128: ((128, 128, 256), (128, 64, 128)),
     192: ((128, 64, 256), (64, 32, 128)),
     256: ((128, 64, 256), (64, 32, 128)),
 }
 _BY_KEYS = {
-    64: ((128, 128, 256), (32, 128, 256)),
-    128: ((64, 128, 256), (32, 64, 128)),
+    64: ((128, 128, 256), (32, 128, 128)),
+    128: ((64, 128, 256), (64, 128, 256), (32, 64, 128)),
     256: ((64, 64, 256), (16, 32, 128)),
 }
 _BY_QUERIES = {
@@ -41,16 +53,23 @@ class Problem:
     slots: Any  # None unless the sequences are packed
     band: Band
     scoring: Scoring
+    is_plain: bool  # the band is causal or whole
 
     @property
     def is_on_hopper(self) -> bool:
         return bool(cl.get_compute_capability(self.stream) == (9, 0))
 
+    def suits_hopper(self, q: Any) -> Any:
+        """Whether the kernels that are written for Hopper alone can do it."""
+        is_usual = self.is_plain and self.scoring.function is None and self.slots is None
+        return is_usual and self.is_on_hopper and q.shape[3] <= 128
+
     def tiling(self, table: dict[int, Any], dim: Any) -> Tiling:
         on_hopper, chosen = self.is_on_hopper, None
+        is_roomy = cl.device_properties(self.stream).max_shared_memory_per_block >= _ROOMY
         for width, choices in cl.static_iter(reversed(table.items())):
             if chosen is None or dim <= width:
-                queries, keys, threads = choices[not on_hopper]
+                queries, keys, threads = choices[0 if on_hopper else 1 if is_roomy else -1]
                 chosen = Tiling(width, queries, keys, threads, on_hopper)
         return chosen  # type: ignore[return-value]
 
@@ -66,34 +85,45 @@ def slots_of(starts: Any, tokens: Any, stream: Any) -> Any:
     return slots
 
 
-def attend(q: Any, k: Any, v: Any, out: Any, lse: Any, problem: Problem, is_plain: bool) -> None:
-    """`is_plain` says that the band is causal or whole."""
+def attend(q: Any, k: Any, v: Any, out: Any, lse: Any, problem: Problem) -> None:
     stream, scoring = problem.stream, problem.scoring
     if k.shape[2] == 0:
-        fill(out, 0.0, stream)
+        copies.fill(out, 0.0, stream)
         if lse is not None:
-            fill(cl.Array.from_parts(lse.pointer(), (*lse.shape, 1), (*lse.strides, 1)), -math.inf, stream)
+            copies.fill(
+                cl.Array.from_parts(lse.pointer(), (*lse.shape, 1), (*lse.strides, 1)), -math.inf, stream
+            )
         return
-    q, k, v = [_readable(x, stream) for x in (q, k, v)]
-    is_direct = _suits_tma(out)
-    target = out if is_direct else cl.empty_like(out, stream=stream)
-    is_usual = is_plain and scoring.function is None and problem.slots is None and problem.is_on_hopper
-    if is_usual and q.shape[3] <= 128:
+    q, k, v = [copies.readable(x, stream) for x in (q, k, v)]
+    target = copies.writable(out, stream)
+    if problem.slots is None and _has_few_queries(q, k, problem):
+        cache = Cache(k, v, None, cl.FastDivisor(1))
+        decoding.attend(stream, q, cache, None, target, lse, problem.band, scoring)
+    elif problem.suits_hopper(q):
         _attend_on_hopper(q, k, v, target, lse, problem)
     else:
         tiling, is_scaled_first = problem.tiling(_FORWARD, q.shape[3]), scoring.function is not None
         arrays = q, k, v, target, lse, problem.slots
         options = problem.band, scoring, tiling, is_scaled_first or scoring.scale < 2.0**-100
         problem.launch(attention_forward, q, tiling.queries, *arrays, *options)
-    if not is_direct:
-        _copy(target, out, stream)
+    copies.deliver(target, out, stream)
+
+
+def _has_few_queries(q: Any, k: Any, problem: Problem) -> Any:
+    """A unit of 16 rows costs about half as much as a tile of 128, but it can use every multiprocessor."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    if queries > 32 and min(queries + problem.band.right, keys) < _MANY_KEYS:
+        return False
+    units, tiles = decoding.count_units(q.shape, k.shape[1]), batch * heads * cl.cdiv(queries, SLOT)
+    multiprocessors = cl.device_properties(problem.stream).multiprocessor_count
+    return units <= max(tiles, multiprocessors // 2) and units * keys <= 2**35
 
 
 def _attend_on_hopper(q: Any, k: Any, v: Any, out: Any, lse: Any, problem: Problem) -> None:
     multiprocessors, scale = cl.device_properties(problem.stream).multiprocessor_count, problem.scoring.scale
     config = choose_config(q.shape, multiprocessors, problem.band.right == 0, scale < 0)
     schedule = plan_schedule(q.shape, k.shape[1], multiprocessors, config)
-    arguments = q, k, v, out, lse, max(abs(scale), _SMALLEST_SCALE) * math.log2(math.e), schedule, config
+    arguments = q, k, v, out, lse, max(abs(scale), SMALLEST_SCALE) * math.log2(math.e), schedule, config
     blocks = schedule.blocks.value
     cl.launch(problem.stream, blocks, None, attention_kernel, arguments, programmatic_dependent_launch=True)
 
@@ -107,19 +137,26 @@ def differentiate(
 ) -> None:
     """The arguments are those of `attention_gradients`, and no array is empty."""
     stream, slots, (dq, dk, dv) = problem.stream, problem.slots, gradients
-    q, k, v, out, d_out = [_readable(x, stream) for x in inputs]
+    q, k, v, out, d_out = [copies.readable(x, stream) for x in inputs]
     tiling = problem.tiling(_BY_KEYS, q.shape[3])
     rows = q.shape[0] * count_tiles(q, slots, SLOT) * SLOT
-    summaries = cl.empty_like(q, (q.shape[1], 2, rows), cl.float32, stream=stream)
+    summaries = cl.empty_like(
+        q, (q.shape[1], backward.count_summaries(problem.scoring), rows), cl.float32, stream=stream
+    )
     shared, options = (q, k, v, d_out, summaries), (slots, problem.band, problem.scoring)
     is_modified = problem.scoring.function is not None
 
     def through_keys(dq_sums: Any) -> None:
-        given = out, d_out, *lses, summaries, dq_sums, slots, tiling.width, is_modified
+        given = out, d_out, *lses, summaries, dq_sums, None, slots, tiling.width, is_modified
         problem.launch(backward.summarize_rows, q, backward.ROWS, *given)
+        if is_modified:
+            small = Tiling(tiling.width, corrections.QUERIES, corrections.KEYS, corrections.THREADS, False)
+            problem.launch(corrections.correct_logs, q, small.queries, q, k, summaries, *options, small)
         problem.launch(backward.key_gradients, k, tiling.keys, *shared, dq_sums, dk, dv, *options, tiling)
 
-    if is_ordered or tiling.width > _WIDEST_FUSED:
+    if problem.suits_hopper(q) and not is_ordered:
+        _differentiate_on_hopper((q, k, v, out, d_out), lses, summaries, gradients, problem)
+    elif is_ordered or tiling.width > _WIDEST_FUSED:
         through_keys(None)
         other = problem.tiling(_BY_QUERIES, q.shape[3])
         problem.launch(backward.query_gradients, q, other.queries, *shared, dq, *options, other)
@@ -129,35 +166,35 @@ def differentiate(
         problem.launch(backward.round_query_sums, dq, backward.ROWS, dq_sums, dq, slots, scale, tiling.width)
 
 
-def _suits_tma(array: Any) -> Any:
-    """Broadcast axes do, and the stride of an axis of length 1 is never used."""
-    granule = operands.ALIGNMENT // array.dtype.itemsize
-    axes = zip(array.shape[:3], array.strides[:3], strict=True)
-    fit = [(size <= 1) | ((stride >= 0) & (stride % granule == 0)) for size, stride in axes]
-    return all([array.strides[3] == 1, operands.address_of(array) % operands.ALIGNMENT == 0, *fit])
-
-
-def _readable(x: Any, stream: Any) -> Any:
-    return x if _suits_tma(x) else _copy(x, cl.empty_like(x, stream=stream), stream)
-
-
-def fill(array: Any, value: float, stream: Any) -> None:
-    _copy(value, array, stream)
-
-
-def _copy(source: Any, destination: Any, stream: Any) -> Any:
-    """Return the destination. The source is an array or a number."""
-    blocks = cl.cdiv(math.prod(destination.shape[:3]), 8)
-    cl.launch(stream, blocks, (32, 8), _copy_rows, (source, destination))
-    return destination
-
-
-@cl.kernel
-def _copy_rows(source: Any, destination: Any) -> None:
-    batches, heads, length, dim = destination.shape
-    index, row = divmod(cl.block_index(0) * cl.thread_count(1) + cl.thread_index(1), length)
-    batch, head = divmod(index, heads)
-    if batch < batches:
-        for column in range(cl.thread_index(0), dim, cl.thread_count(0)):
-            at = batch, head, row, column
-            destination[at] = source[at] if isinstance(source, cl.Array) else source
+def _differentiate_on_hopper(
+    inputs: tuple[Any, ...],
+    lses: tuple[Any, Any],
+    summaries: Any,
+    gradients: tuple[Any, ...],
+    problem: Problem,
+) -> None:
+    stream, scale, (q, k, v, out, d_out), (dq, dk, dv) = (
+        problem.stream,
+        problem.scoring.scale,
+        inputs,
+        gradients,
+    )
+    config = Config(64 if q.shape[3] <= 64 else 128, problem.band.right == 0)
+    multiprocessors = cl.device_properties(stream).multiprocessor_count
+    shares = plan_shares(q.shape, k.shape, multiprocessors, config)
+    rows, split = summaries.shape[2], shares.split_tiles
+    dq_sums = cl.empty_like(q, (q.shape[1], rows, config.dim), cl.float32, stream=stream)
+    parts = cl.empty_like(
+        q, (max(split * shares.parts.value, 1), 2, KEYS, config.dim), cl.float32, stream=stream
+    )
+    tickets = cl.empty_like(q, (1,), cl.int32, stream=stream)
+    given = out, d_out, *lses, summaries, dq_sums, tickets, None, config.dim, False
+    problem.launch(backward.summarize_rows, q, backward.ROWS, *given)
+    arguments = q, k, v, d_out, summaries, dq_sums, dk, dv, parts, tickets, scale, shares, config
+    blocks, early = min(shares.count, multiprocessors), {"programmatic_dependent_launch": True}
+    cl.launch(stream, blocks, None, hopper_backward.gradients, arguments, **early)
+    blocks = q.shape[1] * rows * config.dim // hopper_sums.BLOCK_SUMS
+    cl.launch(stream, blocks, None, hopper_sums.round_patches, (dq_sums, dq, scale, config.dim))
+    if split > 0:
+        blocks = split, KEYS // hopper_sums.ROWS
+        cl.launch(stream, blocks, None, hopper_sums.add_parts, (parts, dk, dv, shares, config.dim))

@@ -10,6 +10,7 @@ from cudalang import tile
 from cudalang.ops.math.derivative import with_derivative
 
 SLOT = 128  # rows; a sequence takes whole slots in a workspace, so no tile there holds two sequences
+SMALLEST_SCALE = 2.0**-149  # as good as zero, but keeps a hidden key's score at minus infinity
 _HEADS_TOGETHER = 4  # whose longest blocks start first. More would not stay in L2
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import cudalang as cl
 from cudalang.layouts.fragments import Layout
 from cudalang.layouts.mma import MMA_SHAPES, WARP_ROWS
+from cudalang.tile.device.softmax import LOWEST_PEAK
 
 _LARGEST_SUM = 2.0**15  # float16 holds any weight that is part of it
 _LARGEST_SHIFT = 2.0**10  # its rounding error changes a weight far less than float16's does
-_LOWEST_PEAK = -3.4028234663852886e38  # finite, so that it can be taken from a score of minus infinity
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Softmax:
 
 def start_softmax(scale: Any, scores: Any) -> Softmax:
     """With peaks that cover these scores, which it has yet to weigh."""
-    return Softmax.of(scale, cl.maximum(_peaks(scores), _LOWEST_PEAK), cl.Vector.fill(0.0, 2))
+    return Softmax.of(scale, cl.maximum(_peaks(scores), LOWEST_PEAK), cl.Vector.fill(0.0, 2))
 
 
 def _weights(powers: Any, dtype: cl.DType) -> tuple[Any, Any]:

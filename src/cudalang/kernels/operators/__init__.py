@@ -1,6 +1,6 @@
 """The library's functions on torch's tensors, made of operators. Importing this imports torch."""
 
-from cudalang.kernels.operators.attention import attention, packed_attention
+from cudalang.kernels.operators.attention import attention, packed_attention, paged_attention
 from cudalang.kernels.operators.elementwise import rope, swiglu
 from cudalang.kernels.operators.grouped import grouped_matmul
 from cudalang.kernels.operators.losses import cross_entropy
@@ -16,6 +16,7 @@ __all__ = [
     "linear",
     "matmul",
     "packed_attention",
+    "paged_attention",
     "rms_norm",
     "rope",
     "scaled_matmul",

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,44 +10,11 @@ from torch import Tensor
 from torch.types import Number
 
 from cudalang import kernels
-from cudalang.compilation.specialization import Constant
 from cudalang.errors import TypeCheckingError, UnsupportedFeatureError
 from cudalang.kernels.attention.host import attention_gradients
 from cudalang.kernels.operators.defining import autocast, checked, operator, row_major_like
+from cudalang.kernels.operators.score_functions import function_at, lend
 from cudalang.kernels.routing import entry_of
-from cudalang.runtime.tracers import active_tracer
-
-
-@dataclass
-class _Loan:
-    """The function of an eager call. Only that call and its autograd node keep it alive."""
-
-    function: Callable[..., Any]
-
-
-# An operator cannot take a function, so it takes a place: a negative one for a loan. A traced graph keeps
-# its place for good, and functions that compile alike have one.
-_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
-_functions: list[Callable[..., Any] | None] = [None]
-_places, _lock = {Constant(None): 0}, threading.Lock()
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _place_of(score_mod: Callable[..., Any] | None) -> int:
-    with _lock:
-        if (place := _places.setdefault(Constant(score_mod), len(_functions))) == len(_functions):
-            _functions.append(score_mod)
-    return place
-
-
-def _function_at(place: int) -> Callable[..., Any] | None:
-    return _loans[place].function if place < 0 else _functions[place]
-
-
-def _is_traced() -> bool:
-    return (
-        torch.compiler.is_compiling() or bool(active_tracer()) or torch._C._are_functorch_transforms_active()
-    )
 
 
 def _window(left: int | None, right: int | None) -> tuple[int | None, int | None] | None:
@@ -73,7 +37,7 @@ def _run_backward(
     inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     causal, scale, left, right, function, *score_args = options
-    scoring = causal, scale, _window(left, right), _function_at(function), _merged(*score_args)
+    scoring = causal, scale, _window(left, right), function_at(function), _merged(*score_args)
     is_ordered = torch.are_deterministic_algorithms_enabled()
     dq, dk, dv = out = tuple(map(_laid_out_like, inputs[:3]))
     attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered, out)
@@ -122,17 +86,20 @@ def _gradients(
     )
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *options: Any) -> Any:
-    scale, left, right, function, *score_args = options
-    named = {
+def _keywords(scale: Any, left: Any, right: Any, function: int, *score_args: Any) -> dict[str, Any]:
+    return {
+        "scale": scale,
         "window": _window(left, right),
-        "score_mod": _function_at(function),
+        "score_mod": function_at(function),
         "score_args": _merged(*score_args),
-        "out": _laid_out_like(q),
+        "return_lse": True,
     }
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *options: Any) -> Any:
     if starts is None:
-        return entry_of(kernels.attention)(q, k, v, causal, scale=scale, return_lse=True, **named)
-    return entry_of(kernels.packed_attention)(q, k, v, starts, causal, scale=scale, return_lse=True, **named)
+        return entry_of(kernels.attention)(q, k, v, causal, out=_laid_out_like(q), **_keywords(*options))
+    return entry_of(kernels.packed_attention)(q, k, v, starts, causal, **_keywords(*options))
 
 
 @operator(_run, _gradients)
@@ -186,21 +153,69 @@ def _attend(
     score_args: tuple[Any, ...] = (),
     return_lse: bool = False,
 ) -> Any:
+    options, loan = _scoring("attention", window, score_mod, score_args)
+    out, lse = _attention(*autocast(q, k, v), starts, bool(causal), scale, *options)
+    if loan is not None and out.grad_fn is not None:
+        out.grad_fn.loan = loan
+    return (out, lse) if return_lse else out
+
+
+def _scoring(name: str, window: Any, score_mod: Any, score_args: Any) -> tuple[tuple[Any, ...], Any]:
+    """Return an operator's last five inputs, and the function's loan."""
     if window is not None and not (isinstance(window, tuple) and len(window) == 2):
-        raise TypeCheckingError(f"attention: 'window' must be a tuple of two, not {window}")
+        raise TypeCheckingError(f"{name}: 'window' must be a tuple of two, not {window}")
     if not isinstance(score_args, tuple) or not all(isinstance(x, (Tensor, int, float)) for x in score_args):
         raise TypeCheckingError(
-            "attention: as an operator, 'score_args' must be a tuple of tensors and numbers"
+            f"{name}: as an operator, 'score_args' must be a tuple of tensors and numbers"
         )
     arrays = [each if isinstance(each, Tensor) else None for each in score_args]
     numbers = [0 if isinstance(each, Tensor) else each for each in score_args]
-    if score_mod is None or _is_traced():
-        loan, place = None, _place_of(score_mod)
-    else:
-        loan = _Loan(score_mod)
-        _loans[place := -id(loan)] = loan
-    options = bool(causal), scale, *(window or (None, None)), place, arrays, numbers
-    out, lse = _attention(*autocast(q, k, v), starts, *options)
-    if loan is not None and out.grad_fn is not None:
-        out.grad_fn.loan = loan
+    place, loan = lend(score_mod)
+    return (*(window or (None, None)), place, arrays, numbers), loan
+
+
+def _run_paged(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor, *options: Any) -> Any:
+    return entry_of(kernels.paged_attention)(q, keys, values, table, lengths, **_keywords(*options))
+
+
+def _no_gradients() -> tuple[Any, ...]:
+    raise UnsupportedFeatureError(
+        "paged_attention has no gradient", "Call it under torch.no_grad(), and train with attention."
+    )
+
+
+@operator(_run_paged, _no_gradients)
+def _paged_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    function: int,
+    arrays: list[Tensor | None],
+    numbers: list[Number],
+) -> tuple[Tensor, Tensor]:
+    return row_major_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@checked
+def paged_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float | None = None,
+    window: Any = None,
+    score_mod: Any = None,
+    score_args: Any = (),
+    return_lse: bool = False,
+) -> Any:
+    """Autocast rounds `q` alone: rounding the pages would copy them all."""
+    options, _loan = _scoring("paged_attention", window, score_mod, score_args)
+    out, lse = _paged_attention(*autocast(q), keys, values, page_table, lengths, scale, *options)
     return (out, lse) if return_lse else out

@@ -1,0 +1,1 @@
+"""Attention for few queries, whose speed is that of reading the keys and the values."""

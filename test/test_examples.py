@@ -8,6 +8,7 @@ import pytest
 pytestmark = pytest.mark.filterwarnings("error::cudalang.errors.CudaLangWarning")
 ROOT = Path(__file__).parent.parent
 NEEDS = {
+    "all_reduce.py": "sm_80",
     "double_buffer.py": "sm_80",
     "tma_copy.py": "sm_90",
     "blocksparse_copy.py": "sm_90",

@@ -29,7 +29,7 @@ SECTIONS = {
     "Values and memory": "ops.values ops.memory",
     "Arithmetic": "ops.math lib.divisor",
     "Threads and warps": "ops.sync.threads ops.sync.warp lib.collectives",
-    "Atomics, barriers and fences": "ops.memory.atomics ops.sync lib.grid",
+    "Atomics, barriers and fences": "ops.memory.atomics ops.sync lib.grid lib.signals",
     "Clusters": "ops.sync.cluster ops.sync.launch_control ops.copies.store_async",
     "Asynchronous copies": "ops.copies abi",
     "Tensor cores": "ops.tensor_cores",

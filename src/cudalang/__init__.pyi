@@ -91,6 +91,7 @@ from cudalang.lib.collectives import (
 )
 from cudalang.lib.divisor import FastDivisor as FastDivisor
 from cudalang.lib.grid import grid_sync as grid_sync
+from cudalang.lib.signals import signal as signal, wait_for_signal as wait_for_signal
 from cudalang.ops.copies.copy_async import (
     copy_async_commit_group as copy_async_commit_group,
     copy_async_global_to_shared as copy_async_global_to_shared,

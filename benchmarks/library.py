@@ -9,6 +9,8 @@ import random
 import statistics
 
 import library_attention
+import library_decoding
+import library_generation
 import library_matmul
 import library_rows
 import library_training
@@ -17,7 +19,15 @@ from timing import time_cold
 
 import cudalang as cl
 
-GROUPS = library_matmul.GROUPS | library_attention.GROUPS | library_rows.GROUPS | library_training.GROUPS
+MODULES = (
+    library_matmul,
+    library_attention,
+    library_rows,
+    library_training,
+    library_decoding,
+    library_generation,
+)
+GROUPS = {title: group for module in MODULES for title, group in module.GROUPS.items()}
 
 
 def measure(title: str, seed: int) -> str:

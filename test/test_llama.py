@@ -1,4 +1,4 @@
-"""The Llama example trains, with the losses of plain torch, alone and under torchrun."""
+"""The Llama examples train with torch's losses, also under torchrun, and generate as transformers does."""
 
 import re
 import subprocess
@@ -21,3 +21,12 @@ def test_the_loss_falls_as_torchs_does(parallel):
     assert done.returncode == 0, done.stderr[-3000:]
     ranks = [re.findall(r"([\d.]+) \(torch", each) for each in done.stdout.split("losses:")[1:]]
     assert len(ranks) == 1 + bool(parallel) and all(float(each[-1]) < float(each[0]) for each in ranks)
+
+
+@pytest.mark.needs("sm_80")
+@pytest.mark.parametrize(("kernels", "arch"), [("one", None), ("many", None), ("one", "sm_86")])
+def test_generation_has_the_logits_of_transformers(kernels, arch):
+    command = [sys.executable, SCRIPT.with_name("generate.py"), "--kernels", kernels, "--tokens", "2"]
+    environment = child_environment() | ({"CUDALANG_SIMULATE": arch} if arch else {})
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0 and "The logits differ from transformers'" in done.stdout, done.stderr[-3000:]

@@ -25,9 +25,14 @@ from cudalang.kernels.scaled.host import scale_gradients
 
 ROOT = Path(__file__).parents[1]
 TOOLS = ("memcheck", "racecheck")
-LEFT_OUT = "explain_a_hang.py"  # it runs only on the simulator
+LEFT_OUT = ("explain_a_hang.py", "model.py", "decoder.py")  # for the simulator alone, or only imported
 # Only our kernels. Once torch has started CUDA, it also reports cuda-bindings' search for newer functions.
-BESIDE_TORCH = ["--kernel-name", "regex=^(rms_norm_gradients|in_registers)$", "--report-api-errors", "no"]
+BESIDE_TORCH = [
+    "--kernel-name-exclude",
+    "regex=^(_Z|nvjet|sm[0-9]+_|triton_|cudnn|fmha)",
+    "--report-api-errors",
+    "no",
+]
 
 
 def random(*shape: int, dtype: type = ml_dtypes.bfloat16) -> np.ndarray:
@@ -46,6 +51,12 @@ def matmul() -> None:
     column_sums(random(700, 136), bias)
 
 
+def split_matmul() -> None:
+    for m, n, k in ((3, 1100, 2056), (90, 3001, 1024), (203, 4100, 520), (40, 30, 20_000), (16, 20_000, 256)):
+        cl.kernels.matmul(random(m, k), random(n, k).T)
+    cl.kernels.matmul(random(9000, 72).T, random(9000, 136))
+
+
 def scaled_matmul() -> None:
     for m, n, k in ((37, 259, 133), (3072, 1024, 256)):
         a, b = (random(rows, k, dtype=ml_dtypes.float8_e4m3fn) for rows in (m, n))
@@ -60,12 +71,14 @@ def grouped_matmul() -> None:
         a, b = random(300, k), random(4, k, n)
         cl.kernels.grouped_matmul(a, b, ends, rows=rows)
         grouped_outer(gathered_rows(a, rows), cl.kernels.grouped_matmul(a, b, ends), ends)
-        summed_rows(a, rows, np.arange(300), a)
+        summed_rows(a, rows, a), summed_rows(a, rows // 20, a)
 
 
 def matmul_before_hopper() -> None:
     multiply = cl.host_entry(mma.launch)
-    for (m, n, k), k_major in itertools.product(((128, 128, 64), (296, 520, 200)), (False, True)):
+    for (m, n, k), k_major in itertools.product(
+        ((128, 128, 64), (296, 520, 200), (24, 136, 1104)), (False, True)
+    ):
         a, b = (random(m, k), random(n, k).T) if k_major else (random(k, m).T, random(k, n))
         multiply(None, a, b, random(m, n), (k_major, k_major), None, ())
 
@@ -81,6 +94,26 @@ def attention() -> None:
         )
         out, lse = attend(q, q, q, window=(150, 0), return_lse=True)
         attention_gradients((q, q, q, out, q), (lse, None), starts, False, None, (150, 0), None, (), False)
+
+
+def attention_backward() -> None:
+    for (dim, heads), causal in itertools.product(((64, 2), (128, 46)), (False, True)):
+        out, lse = cl.kernels.attention(q := random(1, heads, 333, dim), q, q, causal, return_lse=True)
+        attention_gradients((q, q, q, out, q), (lse, None), None, causal, None, None, None, (), False)
+    scoring = False, None, None, lambda score, *places: score - 1e9, ()
+    out, lse = cl.kernels.attention(q := random(1, 2, 90, 64), q, q, score_mod=scoring[3], return_lse=True)
+    attention_gradients((q, q, q, out, q), (lse, None), None, *scoring, True)
+
+
+def decoding() -> None:
+    for batch, dim in ((1, 64), (40, 128), (3, 200)):
+        keys = random(batch, 2, 1500, dim)
+        cl.kernels.attention(random(batch, 6, 2, dim), keys, keys)
+        pages, table = (
+            random(batch * 50, 23, 2, dim),
+            np.arange(batch * 50, dtype=np.int32).reshape(batch, 50),
+        )
+        cl.kernels.paged_attention(random(batch, 6, dim), pages, pages, table, (table[:, 7] * 97) % 1150)
 
 
 def rows() -> None:
@@ -104,13 +137,23 @@ def rows() -> None:
 
 LIBRARY = {
     function.__name__: function
-    for function in (matmul, matmul_before_hopper, scaled_matmul, grouped_matmul, attention, rows)
+    for function in (
+        rows,
+        attention,
+        attention_backward,
+        decoding,
+        matmul,
+        split_matmul,
+        matmul_before_hopper,
+        scaled_matmul,
+        grouped_matmul,
+    )
 }
 
 
 def is_clean(tool: str, arguments: list[str]) -> bool:
-    name = Path(arguments[-1]).name
-    options = ["--tool", tool, "--error-exitcode", "1", *BESIDE_TORCH * (name == "train_transformer.py")]
+    name, uses_torch = Path(arguments[-1]).name, "\nimport torch" in Path(arguments[0]).read_text()
+    options = ["--tool", tool, "--error-exitcode", "1", *BESIDE_TORCH * uses_torch]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, *arguments], capture_output=True, text=True
     )
@@ -124,7 +167,7 @@ def main() -> None:
         warnings.simplefilter("ignore", cl.CudaLangWarning)  # about copying NumPy's arrays
         LIBRARY[sys.argv[1]]()
         return
-    examples = [[str(path)] for path in sorted(ROOT.glob("examples/**/*.py")) if path.name != LEFT_OUT]
+    examples = [[str(path)] for path in sorted(ROOT.glob("examples/**/*.py")) if path.name not in LEFT_OUT]
     programs = [[__file__, name] for name in LIBRARY] + examples[::-1]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda run: is_clean(*run[::-1]), itertools.product(programs, TOOLS)))

@@ -19,7 +19,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 import torch
-from soak_cases import Case, attention_options, library, products, rows, tiles
+from soak_cases import Case, attention_options, decoding, library, products, rows, tiles
 
 import cudalang as cl
 
@@ -40,11 +40,18 @@ def device() -> torch.device:
 
 SUBJECTS = {
     "attention, causal, long": Subject(library.long_causal_attention, 0.1, 1),
-    "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.8, 30),
+    "attention, causal, dim 64": Subject(partial(library.attention, dims=(64,), causal=True), 0.95, 30),
     "attention": Subject(library.attention, 0.1, 8),
     "attention, with options": Subject(attention_options.with_options, 0.02, 3),
     "packed_attention": Subject(partial(attention_options.with_options, is_packed=True), 0.02, 3),
     "attention, gradients": Subject(attention_options.gradients, 0.03, 4),
+    "attention, plain gradients": Subject(attention_options.plain_gradients, 0.04, 8),
+    "attention, few queries": Subject(decoding.few_queries, 0.03, 6),
+    "paged_attention": Subject(decoding.paged, 0.03, 6),
+    "a token, in one kernel": Subject(partial(decoding.llama_step, kernels="one"), 0.02, 2),
+    "a token, in many kernels": Subject(partial(decoding.llama_step, kernels="many"), 0.01, 1),
+    "matmul, few rows": Subject(partial(products.split, most=(500, 9000, 9000)), 0.05, 10),
+    "matmul, long K": Subject(partial(products.split, most=(300, 300, 65_536)), 0.03, 5),
     "matmul": Subject(products.matmul, 0.08, 8),
     "matmul, batched": Subject(products.batched, 0.03, 5),
     "matmul, fp8": Subject(partial(products.matmul, dtypes=(products.FP8,)), 0.05, 5),

@@ -1,4 +1,4 @@
-"""Draws cases of attention's tile kernels: its options, packed sequences, and the gradients."""
+"""Draws cases of attention's options, packed sequences, and the gradients."""
 
 from random import Random
 from typing import Any
@@ -47,8 +47,24 @@ def with_options(random: Random, is_packed: bool = False) -> Case:
 
 
 def gradients(random: Random) -> Case:
+    return _gradients_of(*_draw(random, random.random() < 0.4), is_ordered=random.random() < 0.3)
+
+
+def plain_gradients(random: Random) -> Case:
+    """Those that Hopper has its own kernel for."""
+    batch, key_heads, dim = size(random, 4), size(random, 8), random.choice([64, 128])
+    queries, keys = random.choice([[size(random, 3000)] * 2, [size(random, 3000), size(random, 3000)]])
+    shapes = (key_heads * size(random, 3), queries), (key_heads, keys), (key_heads, keys)
+    options = {"causal": random.random() < 0.5, "window": None, "score_mod": None}
+    return _gradients_of(
+        [normal(batch, *each, dim, dtype=torch.bfloat16) for each in shapes], None, options, False
+    )
+
+
+def _gradients_of(
+    operands: list[torch.Tensor], starts: torch.Tensor | None, options: dict[str, Any], is_ordered: bool
+) -> Case:
     """Unless the order of its sums is fixed, the queries' gradient is not compared."""
-    (operands, starts, options), is_ordered = _draw(random, random.random() < 0.4), random.random() < 0.3
     result, lse = _attend(operands, starts, return_lse=True, **options)
     inputs, compared = (*operands, result, torch.randn_like(result)), slice(0 if is_ordered else 1, None)
     scoring = options["causal"], None, options["window"], options["score_mod"], ()

@@ -42,6 +42,12 @@ def matmul(random: Random, dtypes: tuple[torch.dtype, ...] = HALVES) -> Case:
     return Case(description, lambda out: kernels.matmul(a, b, out=out, **options), (m, n), torch.bfloat16)
 
 
+def split(random: Random, most: tuple[int, int, int]) -> Case:
+    m, n, k = round(most[0] ** random.random()), size(random, most[1]), size(random, most[2], 8)
+    a, b = normal(m, k, dtype=torch.bfloat16), in_either_order(random, k, n, dtype=torch.bfloat16)
+    return Case(described(a, b), lambda out: kernels.matmul(a, b, out=out), (m, n), a.dtype)
+
+
 def batched(random: Random) -> Case:
     (m, n, k), dtype = sizes(random, 900), random.choice([*HALVES, torch.int8])
     outer, inner = size(random, 5), size(random, 5)
@@ -108,10 +114,10 @@ def grouped(random: Random) -> Case:
 def grouped_gradients(random: Random) -> Case:
     (_, n, k), m, dtype = sizes(random, 1200), size(random, 8000), random.choice(HALVES)
     a, grad, ends = normal(m, k, dtype=dtype), normal(m, n, dtype=dtype), uneven_ends(random, m)
-    targets, order = torch.randint(m, (m,)).sort(stable=True)
+    rows = torch.randint(m, (m,)) // random.choice([1, 40])
 
     def launch(out: torch.Tensor) -> None:
-        results = grouped_outer(a, grad, ends), summed_rows(a, targets, order, a)
+        results = grouped_outer(a, grad, ends), summed_rows(a, rows, a)
         torch.cat([each.flatten() for each in results], out=out)
 
     return Case(f"{described(a, grad)}, ends {ends.tolist()}", launch, (len(ends) * k * n + m * k,), dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 from unittest import mock
 
@@ -11,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import cudalang as cl
-from cudalang.kernels import attention
+from cudalang import kernels
 from cudalang.kernels.attention import launching
+from cudalang.kernels.routing import library_function
 
 CASES = 16
 TOKENS, WIDTH = 16_384, 2048  # about batch × length, and heads × dim
@@ -37,14 +39,14 @@ def draw(random, dim, causal):
 
 
 def forward(name, operands, causal, peer):
-    ours = functools.partial(attention, *operands, causal)
+    ours = functools.partial(kernels.attention, *operands, causal)
     theirs = functools.partial(with_torch, peer, *operands, causal=causal)
     return name, ours, {peer: theirs}, lambda: assert_near(ours(), theirs())
 
 
 def backward(name, operands, causal, peer):
     inputs = [each.requires_grad_() for each in operands]
-    outs = attention(*inputs, causal), with_torch(peer, *inputs, causal=causal)
+    outs = kernels.attention(*inputs, causal), with_torch(peer, *inputs, causal=causal)
     d_out = torch.randn_like(outs[1])
     ours, theirs = (functools.partial(torch.autograd.grad, x, inputs, d_out, retain_graph=True) for x in outs)
 
@@ -69,6 +71,15 @@ def as_on_ampere(make, random):
             options = {"arch": "sm_80", "gpu_name": "sm_90", "thread_count": lambda tiling: tiling.threads}
             kernel = cl.kernel(inspect.unwrap(getattr(module, name)), **options)
             patches.enter_context(mock.patch.object(module, name, kernel))
+        # New entries, since those that have run keep the kernels that they chose.
+        operators = importlib.import_module("cudalang.kernels.operators.attention")
+        for module, name, wrap in (
+            (kernels, "attention", library_function),
+            (operators, "attention_gradients", cl.host_entry),
+        ):
+            patches.enter_context(
+                mock.patch.object(module, name, wrap(inspect.unwrap(getattr(module, name))))
+            )
         yield from cases(make, random, "torch's flash")
 
 

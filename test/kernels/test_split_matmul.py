@@ -34,7 +34,7 @@ def assert_product(out, a, b, added=0):
     [
         ((3, 136, 392), "CF", SplitTiling(8, 64, 108), 3, True),
         ((43, 139, 136), "CF", SplitTiling(24, 128, 108), 2, True),  # the last tiles move back
-        ((72, 200, 520), "FC", SplitTiling(64, 192, 220), 8, True),
+        ((88, 200, 520), "FC", SplitTiling(48, 192, 220), 8, True),
         ((130, 72, 200), "CC", SplitTiling(144, 64, 220), 1, True),
         ((21, 70, 1280), "CF", SplitTiling(16, 64, 220), 19, False),
     ],
@@ -96,8 +96,8 @@ def test_a_workspace_stands_in_for_a_cluster_that_does_not_fit(largest, launched
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_every_choice_fits_a_block(is_fp8):
     sizes = [1, 9, 33, 64, 65, 129, 200, 257, 500, 1024]
-    for m, n, steps, has_k_major_a in itertools.product(sizes, [*sizes, 16384], [4, 70, 1000], [False, True]):
-        tiling, parts, is_in_cluster, _ = choose_split(m, n, steps, 132, is_fp8, has_k_major_a)
-        assert tiling.stages >= 3
+    for m, n, steps in itertools.product(sizes, [*sizes, 16384], [4, 70, 1000]):
+        tiling, parts, is_in_cluster, _ = choose_split(m, n, steps, 132, is_fp8)
+        assert tiling.stages(has_k_major_a=False) >= 3
         assert tiling.rows * (tiling.columns + 4) * 4 <= tiling.kibibytes * 1024
         assert 1 <= parts <= min(steps, split.LARGEST_CLUSTER if is_in_cluster else 132)

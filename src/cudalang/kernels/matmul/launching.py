@@ -58,7 +58,7 @@ def _launch_on_hopper(
     for largest_cluster in range(2, 0, -1):
         tiling, cycles = choose_tiling(m, n, steps, multiprocessors, staged, is_fp8, largest_cluster, count)
         if not batch and split_tiling.may_split(m, n, steps):
-            chosen = split_tiling.choose_split(m, n, steps, multiprocessors, is_fp8, k_major[0])
+            chosen = split_tiling.choose_split(m, n, steps, multiprocessors, is_fp8)
             if split_tiling.is_quicker(chosen, cycles, m, n, steps):
                 split.launch(stream, a, b, out, k_major, epilogue, epilogue_args, *chosen[:3])
                 return

@@ -33,9 +33,9 @@ class SplitTiling:
     def warpgroups(self) -> int:
         return self.columns // SLAB
 
-    @property
-    def stages(self) -> int:
-        return self.kibibytes * 1024 // ((self.rows + self.columns) * BANK_ROW)
+    def stages(self, has_k_major_a: bool) -> int:
+        loaded_rows = self.rows if has_k_major_a else int(cl.cdiv(self.rows, SLAB)) * SLAB
+        return self.kibibytes * 1024 // ((loaded_rows + self.columns) * BANK_ROW)
 
 
 @cl.kernel(thread_count=lambda tiling: 128 * tiling.warpgroups + 32)
@@ -50,15 +50,17 @@ def split_gemm(
     ranks: cl.Constant[int],
     at_once: cl.Constant[bool],
 ) -> None:
-    """The grid is parts by tiles down by tiles across. `outs` has a matrix for each cluster of a tile.
+    """`ranks` is the cluster's size, rounded up to a power of 2. If it is 1, `outs` has a matrix for each part.
 
-    `ranks` is the cluster's size, rounded up to a power of 2.
+    The grid is parts by tiles down by tiles across. Without clusters the parts come last: L2 serves
+    neighbouring blocks that read the same lines at once.
     """
-    height, width, dtype = tiling.rows, tiling.columns, sum_type(a.dtype)
+    height, width, dtype, stages = tiling.rows, tiling.columns, sum_type(a.dtype), tiling.stages(k_major[0])
+    axes = (2, 0, 1) if ranks == 1 else (0, 1, 2)
     memory = cl.shared_array(tiling.kibibytes * 256, dtype, dynamic=True, alignment=1024)
-    of_a = Operand.of(a, 1, k_major[0], height, 1, tiling.stages, memory.pointer())
-    after_a = memory.pointer(tiling.stages * of_a.stage_bytes // 4)
-    of_b = Operand.of(b, 0, k_major[1], width, 1, tiling.stages, after_a)
+    of_a = Operand.of(a, 1, k_major[0], height, 1, stages, memory.pointer())
+    after_a = memory.pointer(stages * of_a.stage_bytes // 4)
+    of_b = Operand.of(b, 0, k_major[1], width, 1, stages, after_a)
     # The sums take the ring's place, with padding against bank conflicts.
     tile = cl.Array.from_parts(memory.pointer(), (height, width), (width + 4, 1))
     consumers, producers = pipeline.warp_roles(4 * tiling.warpgroups, 1)
@@ -66,9 +68,13 @@ def split_gemm(
         cl.prefetch_tensor_map(of_a.tensor_map)
         cl.prefetch_tensor_map(of_b.tensor_map)
     source = pipeline.Tma(of_a.stage_bytes, of_b.stage_bytes)
-    ring = pipeline.create(tiling.stages, source, pipeline.Wgmma(tiling.warpgroups))
-    each, longer = divmod(cl.cdiv(cl.int32(a.shape[1]), of_a.tiles.shape[2]), cl.int32(cl.block_count(0)))
-    part, top, left = (cl.int32(cl.block_index(axis)) * size for axis, size in enumerate((1, height, width)))
+    ring = pipeline.create(stages, source, pipeline.Wgmma(tiling.warpgroups))
+    each, longer = divmod(
+        cl.cdiv(cl.int32(a.shape[1]), of_a.tiles.shape[2]), cl.int32(cl.block_count(axes[0]))
+    )
+    part, top, left = (
+        cl.int32(cl.block_index(axis)) * size for axis, size in zip(axes, (1, height, width), strict=True)
+    )
     # The last tiles move back to end with the matrix, and store only what is their own.
     back = max(top - of_a.last_start(height), 0), max(left - of_b.last_start(width), 0)
     first, steps = part * each + min(part, longer), each + (part < longer)
@@ -85,7 +91,7 @@ def split_gemm(
             stage, state = ring.acquire(state), state.advance()
             of_b.load(stage, (), left - back[1], step)
             of_a.load(stage, (), top - back[0], step)
-    finish, out = bind_epilogue(epilogue, epilogue_args), outs[cl.cluster_index(0)]
+    finish, out = bind_epilogue(epilogue, epilogue_args), outs[part if ranks == 1 else 0]
     tile = cl.Array.from_parts(tile.pointer(back), tile.shape, tile.strides)
     if ranks == 1:
         cl.syncthreads()
@@ -162,16 +168,18 @@ def launch(
     is_in_cluster: bool,
 ) -> None:
     """K has at least a step for each part. Parts whose cluster does not fit the GPU use a workspace."""
-    blocks = parts, cl.cdiv(out.shape[0], tiling.rows), cl.cdiv(out.shape[1], tiling.columns)
+    tiles = cl.cdiv(out.shape[0], tiling.rows), cl.cdiv(out.shape[1], tiling.columns)
     if is_in_cluster:
         outs, at_once = batches.with_axis(out, 0), partial_sums.has_whole_runs(out)
         ranks = 1 << (parts - 1).bit_length()
         arguments = a, b, outs, epilogue_args, epilogue, k_major, tiling, ranks, at_once
         if parts == 1 or operands.resident_clusters(stream, split_gemm, arguments, None, parts):
             options: Any = {"block_in_cluster_count": parts, "programmatic_dependent_launch": True}
-            cl.launch(stream, blocks, None, split_gemm, arguments, **options)
+            cl.launch(
+                stream, (*tiles, 1) if parts == 1 else (parts, *tiles), None, split_gemm, arguments, **options
+            )
             return
     partials = partial_sums.create_partials(out, parts, stream)
     arguments = a, b, partials, (), None, k_major, tiling, 1, True
-    cl.launch(stream, blocks, None, split_gemm, arguments, programmatic_dependent_launch=True)
+    cl.launch(stream, (*tiles, parts), None, split_gemm, arguments, programmatic_dependent_launch=True)
     partial_sums.add_partials(stream, partials, out, epilogue, epilogue_args)

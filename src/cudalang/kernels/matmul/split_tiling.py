@@ -15,16 +15,16 @@ _TALLEST_FP8 = {64: 128, 128: 128}
 _WHOLE_SM, _HALF_SM = 220, 108  # kibibytes
 _MULTIPROCESSORS = 132
 _RESIDENT = {2: 66, 3: 39, 4: 30, 6: 17, 8: 15}  # by size: the clusters that fit on that many at once
-_FEW_TILES = 22  # with more, clusters fill the GPU as well as a workspace does
+_FEW_TILES = 44  # with more, clusters fill the GPU as well as a workspace does
 
-# Nanoseconds, fitted to 200 drawn shapes on an H200 with a cold L2.
-_PER_PRODUCT, _PER_STEP = 0.86 / 64, 14  # on the tensor cores, for each of a tile's elements in a step
-_PER_ROW, _PER_COLUMN = 0.6, 1.55  # on the way from L2, in a step
+# Nanoseconds, fitted to 300 drawn shapes on an H200 with a cold L2.
+_PER_PRODUCT, _PER_STEP = 0.87 / 64, 26  # on the tensor cores, for each of a tile's elements in a step
+_PER_ROW, _PER_COLUMN = 0.6, 1.5  # on the way from L2, in a step
 _PER_BYTE = 1 / 4800  # from memory
-_PER_RESULT, _PER_WAVE = 13 / 64, 500
-_FOR_CLUSTER, _FOR_WORKSPACE = 400, 2700
-_PER_CYCLE, _FOR_UNSPLIT = 0.65, 1000  # of the kernel in wgmma.py
-_NOT_HIDDEN = 0.44  # the share of the shorter of multiplying and reading that adds to the longer
+_PER_RESULT, _PER_WAVE = 15 / 64, 420
+_FOR_CLUSTER, _FOR_WORKSPACE = 540, 2900
+_PER_CYCLE, _FOR_UNSPLIT = 0.69, 1400  # of the kernel in wgmma.py
+_NOT_HIDDEN = 0.31  # the share of the shorter of multiplying and reading that adds to the longer
 
 
 class Split(NamedTuple):
@@ -39,16 +39,14 @@ def may_split(m: Any, n: Any, steps: Any) -> Any:
     return steps >= 4 and min(m, n) <= 1024 and max(m, n) < 2**21 and m * n <= 2**24
 
 
-def choose_split(m: Any, n: Any, steps: Any, multiprocessors: int, is_fp8: bool, has_k_major_a: Any) -> Split:
-    best, tallest = (
-        Split(SplitTiling(8, SLAB, _WHOLE_SM), 1, True, math.inf),
-        _TALLEST_FP8 if is_fp8 else _TALLEST,
-    )
+def choose_split(m: Any, n: Any, steps: Any, multiprocessors: int, is_fp8: bool) -> Split:
+    best = Split(SplitTiling(8, SLAB, _WHOLE_SM), 1, True, math.inf)
+    tallest = _TALLEST_FP8 if is_fp8 else _TALLEST
     fewest, previous = cl.cdiv(m, tallest[SLAB]), 0
     for attempt in range(4 if m > SLAB else 1):
         down = fewest + attempt if attempt < 2 else cl.cdiv(m, 128 if attempt == 2 else SLAB)
         share = cl.cdiv(m, down)
-        granule = SLAB if not has_k_major_a else 8 if share <= 32 else 16
+        granule = 8 if share <= 32 else 16
         rows = cl.cdiv(share, granule) * granule
         for columns, most_rows in cl.static_iter(tallest.items()):
             if rows <= most_rows and rows != previous:
@@ -69,7 +67,7 @@ def _candidates(
         )
     waves = cl.cdiv(tiles, multiprocessors)
     tiling = SplitTiling(rows, columns, _HALF_SM if waves > 1 and max(rows, columns) <= 128 else _WHOLE_SM)
-    step = max(rows * (columns * _PER_PRODUCT) + _PER_STEP, rows * _PER_ROW + columns * _PER_COLUMN)
+    step = max(rows * (columns * _PER_PRODUCT), rows * _PER_ROW + columns * _PER_COLUMN) + _PER_STEP
     ending = rows * (columns * _PER_RESULT) + _PER_WAVE
 
     def time(parts: Any) -> Any:

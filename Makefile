@@ -9,7 +9,7 @@ PIP_INSTALL := -m pip install --quiet --no-compile
 IN_TURN := flock pyproject.toml
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := -m pytest -n auto
+PYTEST := -m pytest -n auto --dist worksteal
 CONDA ?= micromamba
 # What depends on the provider of MLIR or on Python's version.
 COMPILER_TESTS := test/backend test/compilation test/frontend test/ops/test_memory.py

@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import tempfile
@@ -19,6 +20,13 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="cudalang-test-cache-")
         config.add_cleanup(folder.cleanup)
         os.environ["CUDALANG_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    """The collector would otherwise spend a tenth of the time on torch's modules and the tests themselves."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -72,7 +72,7 @@ def test_damage_is_blamed_on_its_pass(monkeypatch, damage, report):
 
 def test_it_runs_after_every_pass_but_only_when_asked(monkeypatch):
     seen = []
-    monkeypatch.setattr("cudalang.passes.order.verify", lambda function, after: seen.append(after))
+    monkeypatch.setattr("cudalang.passes.order.verify", lambda function, after, known: seen.append(after))
     compile_it()
     monkeypatch.delenv("CUDALANG_VERIFY")
     compile_it()

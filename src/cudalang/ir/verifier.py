@@ -16,6 +16,9 @@ from cudalang.ir.nodes import Function, Operation, Region, Value
 from cudalang.isa.instruction import Operand, flat_operands
 
 Types = list[DType]
+Known = dict[
+    Operation, tuple[list[Value], list[Value], dict[str, Any]]
+]  # as each was when it was found right
 
 
 def _types(values: Sequence[Value]) -> Types:
@@ -97,7 +100,8 @@ _hints_of: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
 class _Verifier:
     """Gives each straight run of operations a bit. A `place` is the mask of the runs that dominate it."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Known) -> None:
+        self._known = known
         self._bits = (1 << count for count in itertools.count())
         self._defined: dict[Value, int] = {}
         self._arrivals: dict[Operation, list[int]] = {}  # for each enclosing operation, the jumps out of it
@@ -134,13 +138,20 @@ class _Verifier:
         _expect(not self.follow(region.operations, place, region.arguments), "its region does not end", owner)
 
     def _check(self, op: Operation, place: int) -> None:
+        for operand in op.operands:
+            if operand.constant is None and not self._defined.get(operand, 0) & place:
+                raise _MalformedError("an operand is not defined on every path to it", op)
+        for result in op.results:
+            _expect(result.op is op and result not in self._defined, "a result is another's", op)
+        # The rules of jumps and of operations with regions look at other operations too.
+        is_alone = not isinstance(op, hir.Structured | hir.Jump)
+        if is_alone and self._known.get(op) == (op.operands, op.results, vars(op)):
+            return
+        self._known[op] = op.operands[:], op.results[:], vars(op).copy()
         hints = _hints_of(type(op))
         for name in {*op._attribute_names, *vars(op)}:
             is_right = name in hints and hasattr(op, name) and _has_type(getattr(op, name), hints[name])
             _expect(is_right, f"its attribute {name} is wrong", op)
-        is_visible = all(x.constant is not None or self._defined.get(x, 0) & place for x in op.operands)
-        _expect(is_visible, "an operand is not defined on every path to it", op)
-        _expect(all(x.op is op and x not in self._defined for x in op.results), "a result is another's", op)
         has_types = _RULES.get(type(op)) or _RULES[type(op).__mro__[1]]
         _expect(has_types(op, _types(op.operands), _types(op.results)), "its types are wrong", op)
 
@@ -154,9 +165,9 @@ def _expect(holds: object, problem: str, op: Operation | None) -> None:
         raise _MalformedError(problem, op)
 
 
-def verify(function: Function, after: str) -> None:
+def verify(function: Function, after: str, known: Known) -> None:
     """Raise an `InternalError` that names the first wrong operation, and the pass that came before."""
-    verifier = _Verifier()
+    verifier = _Verifier(known)
     try:
         verifier.finish(function.body, verifier.follow(function.slots, 0), None)
     except _MalformedError as error:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from cudalang.ir.nodes import Function
-from cudalang.ir.verifier import verify
+from cudalang.ir.verifier import Known, verify
 from cudalang.ops.core.large_launches import assume_a_small_launch
 from cudalang.passes.dead_code import remove_dead_code
 from cudalang.passes.far_indices import mark_far_indices
@@ -46,9 +46,10 @@ def run_passes(
     watch: Callable[[str, Function], None] | None = None,
 ) -> None:
     """`watch` is called after each pass, with its name."""
+    verified: Known = {}
     for name, run in passes.items():
         run(function)
         if watch is not None:
             watch(name, function)
         if os.environ.get("CUDALANG_VERIFY"):
-            verify(function, name)
+            verify(function, name, verified)

@@ -29,6 +29,7 @@ BY_ATOMIC = 8  # an atomic acquired it, and might not have if the threads had ru
 FENCES = FENCES_SHARED | FENCES_GLOBAL
 
 _REMEMBERED_SEARCHES = 4096
+_SEARCHES_BEHIND = 4
 
 
 class History:
@@ -132,24 +133,30 @@ class History:
                 if actor in wanted:
                     return True
             earlier = self._searches.get((node, past_fence if counts else gates))
-            if earlier is not None and earlier.has(wanted, stamp):
-                for actor in wanted:
-                    facts[actor] = max(facts.get(actor, 0), earlier.facts.get(actor, 0))
-                return True
+            if earlier is not None and earlier is not search:
+                search.behind = [earlier.facts, *search.behind[: _SEARCHES_BEHIND - 1]]
+                if search.has(wanted, stamp):
+                    return True
         return False
 
 
 class _Search:
     """A search from one node, newest first, that goes only as far back as questions have needed."""
 
-    __slots__ = ("facts", "frontier", "hubs", "latest", "root")
+    __slots__ = ("behind", "facts", "frontier", "hubs", "latest", "root")
 
     def __init__(self, node: int, gates: int) -> None:
         # An entry is twice a node, plus one if its facts count, negated for the sake of the heap.
         self.frontier = [-(2 * node + (not gates & FENCES))]
         self.facts: dict[int, int] = {}
+        self.behind: list[dict[int, int]] = []  # the facts of searches from nodes that this one has passed
         self.root, self.latest = node, -1
         self.hubs: list[int] = []
 
     def has(self, actors: Iterable[int], stamp: int) -> bool:
-        return any(self.facts.get(actor, 0) >= stamp for actor in actors)
+        for facts in (self.facts, *self.behind):
+            for actor in actors:
+                if (node := facts.get(actor, 0)) >= stamp:
+                    self.facts[actor] = node
+                    return True
+        return False

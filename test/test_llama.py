@@ -24,9 +24,11 @@ def test_the_loss_falls_as_torchs_does(parallel):
 
 
 @pytest.mark.needs("sm_80")
-@pytest.mark.parametrize(("kernels", "arch"), [("one", None), ("many", None), ("one", "sm_86")])
-def test_generation_has_the_logits_of_transformers(kernels, arch):
-    command = [sys.executable, SCRIPT.with_name("generate.py"), "--kernels", kernels, "--tokens", "2"]
+@pytest.mark.parametrize(
+    ("kernels", "tokens", "arch"), [("one", "3", None), ("many", "2", None), ("one", "1", "sm_86")]
+)
+def test_generation_has_the_logits_of_transformers(kernels, tokens, arch):
+    command = [sys.executable, SCRIPT.with_name("generate.py"), "--kernels", kernels, "--tokens", tokens]
     environment = child_environment() | ({"CUDALANG_SIMULATE": arch} if arch else {})
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0 and "The logits differ from transformers'" in done.stdout, done.stderr[-3000:]

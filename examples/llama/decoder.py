@@ -87,13 +87,20 @@ def load_four(vector, length):
     return [vector.pointer(column).load(count=4, alignment=16) for column in own_columns(length)]
 
 
+def added(vectors):
+    return sum(vectors[1:], vectors[0])
+
+
+def weighted(vectors, weights):
+    return added([each.astype(cl.float32) * weight for each, weight in zip(vectors, weights, strict=True)])
+
+
 def embed(phase):
     model = phase.model
     phase.wait()
     token = cl.int32(~model.best[phase.position])
-    for at in range(
-        cl.block_index(0) * THREADS + cl.thread_index(0), model.shape.width, cl.block_count(0) * THREADS
-    ):
+    first = cl.block_index(0) * THREADS + cl.thread_index(0)
+    for at in range(first, model.shape.width, cl.block_count(0) * THREADS):
         model.x[at] = model.embedding[token, at]
 
 
@@ -106,7 +113,7 @@ def normalized(phase, norm):
     gains = load_four(phase.model.gains[norm], shape.width)
     phase.wait()
     x = load_four(phase.model.x, shape.width)
-    squares = cl.warp_reduce(sum([each * each for each in x]).reduce("add"))
+    squares = cl.warp_reduce(added([each * each for each in x]).reduce("add"))
     if cl.lane_index() == 0:
         phase.scratch[THREADS * WARPS + cl.warp_index()] = squares
 
@@ -118,22 +125,18 @@ def normalized(phase, norm):
 
 
 def merged_attention(phase):
-    shape, vector = phase.model.shape, ()
+    shape = phase.model.shape
     phase.wait()
-    for column in own_columns(shape.heads * shape.dim):
-        parts = phase.model.attended[min(column // shape.dim, shape.heads - 1)]
-        sums, tails = (
-            [parts.pointer((at, first)).load(count=4, alignment=16) for at in range(SPLITS)]
-            for first in (column % shape.dim, shape.dim)
-        )
+
+    def merged(head, column):
+        parts = [phase.model.attended[min(head, shape.heads - 1), at] for at in range(SPLITS)]
+        sums = [part.pointer(column).load(count=4, alignment=16) for part in parts]
+        tails = [part.pointer(shape.dim).load(count=4, alignment=16) for part in parts]
         peak = max([tail[0] for tail in tails])
         shares = [cl.exp2(tail[0] - peak) for tail in tails]
-        total = sum([tail[1] * share for tail, share in zip(tails, shares, strict=True)])
-        vector = (
-            *vector,
-            sum([each * share for each, share in zip(sums, shares, strict=True)]) * (1 / total),
-        )
-    return vector, lambda: 1.0
+        return weighted(sums, shares) * (1 / weighted(tails, shares)[1])
+
+    return [merged(*divmod(at, shape.dim)) for at in own_columns(shape.heads * shape.dim)], lambda: 1.0
 
 
 def activations(phase):
@@ -150,9 +153,8 @@ def turn_and_cache(phase, row, value):
     if head < shape.heads:
         model.q[row] = turned * (shape.dim**-0.5 * math.log2(math.e))
     elif kind < 2:
-        model.cache[phase.layer, kind, key_head, phase.position, column] = cl.bfloat16(
-            value if kind else turned
-        )
+        place = phase.layer, kind, key_head, phase.position, column
+        model.cache[place] = cl.bfloat16(value if kind else turned)
 
 
 def add_to_x(phase, row, value):
@@ -170,9 +172,8 @@ def choose_token(phase, row, logit):
     model, bits, key = phase.model, cl.bitcast(logit, cl.int32), cl.int64(-(2**63))
     if row < model.shape.vocabulary:
         model.logits[row] = logit
-        key = cl.int64(bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | cl.int64(
-            cl.uint32(~row)
-        )  # sorts as the logit
+        ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)  # an int that sorts as the logit does
+        key = cl.int64(ordered) << 32 | cl.int64(cl.uint32(~row))
     key = cl.warp_reduce(key, "max")
     if cl.lane_index() == 0:
         cl.atomic_max(model.best.pointer(phase.position + 1), key, memory_order="RELAXED")
@@ -223,6 +224,10 @@ def sum_over_warp(values):
     return cl.warp_reduce(values[0], width=4)
 
 
+def load_rows(matrix, rows, column, end):
+    return [matrix.pointer((row, column)).load(count=8, alignment=16, mask=row < end) for row in rows]
+
+
 def attend(phase):
     """A block takes a part of one head's keys, and a crew of its lanes every so many of those."""
     model, shape, thread = phase.model, phase.model.shape, cl.thread_index(0)
@@ -246,21 +251,12 @@ def attend(phase):
         sums, peak, total = cl.Vector.fill(0.0, 8), cl.float32(LOWEST), cl.float32(0)
         for first in range(start, end, 4 * crews):
             keys = [first + crew + at * crews for at in range(4)]
-            k, v = (
-                [
-                    cache.pointer((kind, key, column)).load(count=8, alignment=16, mask=key < end)
-                    for key in keys
-                ]
-                for kind in (0, 1)
-            )
+            k, v = (load_rows(cache[kind], keys, column, end) for kind in (0, 1))
             scores = cl.warp_reduce(cl.Vector(*[(q * each).reduce("add") for each in k]), width=lanes)
             scores = cl.where(cl.Vector(*keys) < end, scores, -math.inf)
             higher = max(peak, scores.reduce("max"))
             weights, shrink, peak = cl.exp2(scores - higher), cl.exp2(peak - higher), higher
-            sums = sums * shrink + sum(
-                [each.astype(cl.float32) * weight for each, weight in zip(v, weights, strict=True)]
-            )
-            total = total * shrink + weights.reduce("add")
+            sums, total = sums * shrink + weighted(v, weights), total * shrink + weights.reduce("add")
         results.pointer((crew, column)).store(sums, alignment=16)
         if column == 0:
             results[crew, shape.dim], results[crew, shape.dim + 1] = peak, total
@@ -268,9 +264,8 @@ def attend(phase):
         for at in range(thread, shape.dim + 2, THREADS):
             peaks = cl.Vector(*[results[each, shape.dim] for each in range(crews)])
             values, peak = cl.Vector(*[results[each, at] for each in range(crews)]), peaks.reduce("max")
-            model.attended[head, split, at] = (
-                peak if at == shape.dim else (values * cl.exp2(peaks - peak)).reduce("add")
-            )
+            merged = (values * cl.exp2(peaks - peak)).reduce("add")
+            model.attended[head, split, at] = peak if at == shape.dim else merged
         phase.team.sync()
 
 
@@ -290,9 +285,8 @@ def run_phases(model, position, layers, plan: cl.Constant[tuple], depth: cl.Cons
     has_tma = cl.current_target().major >= 9
     stages = cl.shared_array((depth, ROWS * COLUMNS), cl.bfloat16, alignment=128)
     scratch = cl.shared_array(THREADS * (WARPS + 2), cl.float32, alignment=16)
-    ring = pipeline.create(
-        depth, pipeline.Tma(stages[0]) if has_tma else pipeline.CpAsync(32), pipeline.Warps(WARPS)
-    )
+    source = pipeline.Tma(stages[0]) if has_tma else pipeline.CpAsync(32)
+    ring = pipeline.create(depth, source, pipeline.Warps(WARPS))
     team, loader = pipeline.warp_roles(WARPS, 1)
     if has_tma:
         cl.grid_dependency_control_launch_dependents()
@@ -355,10 +349,8 @@ def ring_depth(blocks_together, stream):
 @cl.host_entry
 def step_in_many_kernels(model, position, stream):
     """Two kernels fit together, so each loads its first weights while the one before is still running."""
-    blocks, is_early = (
-        cl.device_properties(stream).multiprocessor_count,
-        cl.get_compute_capability(stream) >= (9, 0),
-    )
+    blocks = cl.device_properties(stream).multiprocessor_count
+    is_early = cl.get_compute_capability(stream) >= (9, 0)
 
     def launch(work, layer):
         arguments = model, position, (layer, layer + 1), ((), (work,), ()), ring_depth(2, stream)
@@ -375,11 +367,5 @@ def step_in_many_kernels(model, position, stream):
 def step_in_one_kernel(model, position, stream):
     """A counter takes the place of the launches. It is cooperative, so that all blocks run at once."""
     arguments = model, position, (0, len(model.qkv)), ((embed,), LAYER, (HEAD,)), ring_depth(1, stream)
-    cl.launch(
-        stream,
-        cl.device_properties(stream).multiprocessor_count,
-        None,
-        run_phases,
-        arguments,
-        cooperative=True,
-    )
+    blocks = cl.device_properties(stream).multiprocessor_count
+    cl.launch(stream, blocks, None, run_phases, arguments, cooperative=True)

@@ -5,6 +5,7 @@ python generate.py NAME_OR_FOLDER --prompt "Once upon a time" --tokens 200
 """
 
 import argparse
+from pathlib import Path
 
 import decoder
 import torch
@@ -15,7 +16,7 @@ from torch.nn import functional
 import cudalang as cl
 
 STEPS = {"one": decoder.step_in_one_kernel, "many": decoder.step_in_many_kernels}
-TINY = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2}
+TINY: dict = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 100, "num_hidden_layers": 2}
 
 
 def padded(x, *multiples):
@@ -33,9 +34,10 @@ def in_tiles(matrices):
 
 
 def check_supported(config):
-    rope = config.rope_parameters["rope_type"] if config.model_type == "llama" else None
-    if rope not in ("default", "linear", "llama3", "yarn"):  # the others change with the length
-        raise ValueError(f"this needs a Llama with a fixed rope, not a {config.model_type} with {rope}")
+    if config.model_type != "llama":
+        raise ValueError(f"this needs a Llama, not a {config.model_type}")
+    if (rope := config.rope_parameters["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
+        raise ValueError(f"this needs a rope that does not change with the length, not {rope}")
     if config.attention_bias or config.mlp_bias or config.hidden_act != "silu":
         raise ValueError("this needs a Llama with silu and no biases")
     if config.head_dim not in (16, 32, 64, 128, 256):
@@ -82,8 +84,10 @@ def convert(llama, positions):
 
 def decode(model, prompt, step, stream=None):
     """Take a step for each position, and yield its logits. The host never waits for a token."""
-    if not 0 < len(prompt) < len(model.best) or not all(0 <= x < model.shape.vocabulary for x in prompt):
-        raise ValueError(f"the prompt must have from 1 to {len(model.arrivals)} tokens of the vocabulary")
+    if not 0 < len(prompt) < len(model.best):
+        raise ValueError("the prompt is empty, or leaves no room for a token")
+    if unknown := [each for each in prompt if not 0 <= each < model.shape.vocabulary]:
+        raise ValueError(f"the model has no token {unknown[0]}")
     model.arrivals.zero_()
     model.best.fill_(-(2**63))
     model.best[: len(prompt)] = 2**63 - 1 - torch.tensor(prompt)  # which no logit can beat
@@ -94,6 +98,12 @@ def decode(model, prompt, step, stream=None):
 
 def tokens_of(model):
     return (~model.best).int().tolist()
+
+
+def up_to_the_end(tokens, start, config):
+    """The host never sees a token in time to stop, so it drops those after an end."""
+    stops = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    return next((tokens[: at + 1] for at in range(start, len(tokens)) if tokens[at] in stops), tokens)
 
 
 def tiny_llama():
@@ -121,6 +131,8 @@ def main():
     options = parser.parse_args()
     if options.tokens < 1:
         parser.error("--tokens must be at least 1")
+    if options.model and options.model.startswith((".", "/")) and not Path(options.model).is_dir():
+        parser.error(f"there is no folder {options.model}")
     if options.model is None:
         llama, tokenizer, prompt = tiny_llama(), None, [42]
     else:
@@ -128,18 +140,15 @@ def main():
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         prompt = tokenizer.encode(options.prompt)
     if isinstance(stream := cl.default_stream(), cl.Simulator):
-        stream = cl.Simulator(
-            str(stream.target), multiprocessor_count=3
-        )  # each block takes the simulator time
+        stream = cl.Simulator(str(stream.target), multiprocessor_count=3)  # more would only be slower
     else:
         llama, stream = llama.cuda(), None
     model, is_checked = convert(llama, len(prompt) + options.tokens - 1), options.check or not tokenizer
     logits = [each.clone() for each in decode(model, prompt, STEPS[options.kernels], stream) if is_checked]
     tokens = tokens_of(model)
-    ends = [
-        at + 1 for at in range(len(prompt), len(tokens)) if tokenizer and tokens[at] == tokenizer.eos_token_id
-    ]
-    print(tokenizer.decode(tokens[: min(ends, default=None)]) if tokenizer else tokens)
+    print(
+        tokenizer.decode(up_to_the_end(tokens, len(prompt), llama.generation_config)) if tokenizer else tokens
+    )
     if is_checked:
         error = relative_error(llama, tokens, torch.stack(logits))
         print(f"The logits differ from transformers' by {error:.2%} at most.")

@@ -146,13 +146,13 @@ def test_a_score_function_that_overflows_or_is_nan_only_where_it_does_not_count(
     check(operands(40, 50), True, score_mod=masked_by_distance, score_args=(0.5, mask), modify=modify)
 
 
-@pytest.mark.parametrize("is_ordered", [False, True])
-def test_rows_whose_every_score_is_masked_by_a_large_number(is_ordered, request):
+@pytest.mark.parametrize(("queries", "is_ordered"), [(70, False), (70, True), (6, False)])
+def test_rows_whose_every_score_is_masked_by_a_large_number(queries, is_ordered, request):
     """In float32 the mask rounds their scores to one value, and hides the sum's size from the logarithm."""
     if is_ordered:
         request.getfixturevalue("deterministic")
-    mask = torch.zeros(70, device=DEVICE)
-    mask[[3, 68]] = torch.tensor([-1e12, torch.finfo(torch.float32).min], device=DEVICE)
+    mask = torch.zeros(queries, device=DEVICE)
+    mask[[3, -2]] = torch.tensor([-1e12, torch.finfo(torch.float32).min], device=DEVICE)
 
     def ours(*inputs):
         named = {"score_mod": lambda s, b, h, i, j, mask: s + mask[i], "score_args": (mask,)}
@@ -162,7 +162,7 @@ def test_rows_whose_every_score_is_masked_by_a_large_number(is_ordered, request)
         out, _ = written_out(*inputs, True, modify=lambda s, b, h, i, j: s - (mask[i] < 0) * s.detach())
         return out, inputs[0].sum(3).to(torch.promote_types(out.dtype, torch.float32))
 
-    assert_as_close_as_torch(ours, theirs, operands(70, 50))
+    assert_as_close_as_torch(ours, theirs, operands(queries, 50))
 
 
 @pytest.mark.needs("sm_90a")

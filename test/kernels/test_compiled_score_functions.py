@@ -1,5 +1,6 @@
 """Under torch.compile, a graph must run the score function of its call, not the one that was traced."""
 
+import functools
 import gc
 import weakref
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+import cudalang as cl
 from cudalang import kernels
 from support import ON_GPU
 
@@ -45,7 +47,17 @@ def with_a_local_closure(layer):
     return lambda score, *places: closure(score)
 
 
+def times(score, *places, factor):
+    return score * factor
+
+
+def with_a_keyword_default(layer):
+    return lambda score, *places, factor=layer.factor: score * factor
+
+
 WAYS = {
+    "partial": lambda layer: functools.partial(times, factor=layer.factor),
+    "keyword default": with_a_keyword_default,
     "closure": lambda layer: layer.closure,
     "default": lambda layer: layer.with_default,
     "method": lambda layer: layer.method,
@@ -72,6 +84,40 @@ def test_functions_that_are_alike_share_a_graph():
     compiled = torch.compile(attend, fullgraph=True, backend=(counter := CompileCounter()))
     assert torch.equal(compiled(Q, scaled_by(2.0)), compiled(Q, scaled_by(2.0)))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_value_that_changes_before_the_backward_pass_is_refused(backend):
+    run, layer = torch.compile(attend, backend=backend, fullgraph=True) if backend else attend, Layer(2.0)
+    first = run(Q.clone().requires_grad_(), layer.method)
+    layer.factor = -1.0
+    run(Q.clone().requires_grad_(), layer.method)
+    with pytest.raises(cl.InvalidValueError, match="'factor', which has changed since the forward pass"):
+        first.sum().backward()
+
+
+FACTOR = 1.0
+
+
+def by_a_global(score, *places):
+    return score * FACTOR
+
+
+def assigning_a_global(q, layer):
+    global FACTOR
+    FACTOR = 3.0
+    return attend(q, by_a_global)
+
+
+def assigning_an_attribute(q, layer):
+    layer.factor = 3.0
+    return attend(q, layer.method)
+
+
+@pytest.mark.parametrize("function", [assigning_a_global, assigning_an_attribute])
+def test_a_value_that_the_graph_has_yet_to_assign_is_refused(function):
+    with pytest.raises(Exception, match="which the compiled code has assigned"):
+        torch.compile(function, backend="eager", fullgraph=True)(Q, Layer(2.0))
 
 
 def test_a_graph_does_not_keep_a_module_alive():

@@ -58,6 +58,13 @@ def test_an_encoder_is_not_causal():
     assert_alike(lambda model: [model(TOKENS).last_hidden_state], config, transformers.AutoModel)
 
 
+@pytest.mark.parametrize("kind", ["bloom", "mpnet", "splinter"])
+def test_a_model_that_would_misread_the_mask_is_refused(kind):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, num_attention_heads=2)
+    with pytest.raises((cl.UnsupportedFeatureError, ValueError), match="attention"):
+        model_with("cudalang", config, transformers.AutoModel)(TOKENS, attention_mask=UNPADDED)
+
+
 def test_dropout_is_refused():
     model = model_with("cudalang", transformers.LlamaConfig(**SIZES, **HEADS, attention_dropout=0.1))
     with pytest.raises(cl.UnsupportedFeatureError, match="no dropout"):

@@ -29,17 +29,20 @@ def test_a_later_signal_ends_a_wait_and_orders_the_data(before):
     assert received[0] == 7
 
 
-def test_a_signal_that_never_comes_stops_the_kernel():
+@pytest.mark.parametrize("seconds", [1e-4, float("nan")])
+def test_a_signal_that_never_comes_stops_the_kernel(seconds):
     with pytest.raises(cl.CudaLangError, match="did not come in time"):
-        run(hand_over, zeros(1), zeros(1), zeros(1), 1, 1e-4, threads=1, stream=cl.Simulator("sm_80"))
+        run(hand_over, zeros(1), zeros(1), zeros(1), 1, seconds, threads=1, stream=cl.Simulator("sm_80"))
 
 
-def test_a_flag_is_a_32_bit_integer():
-    def kernel(flags):
-        cl.signal(flags.pointer(), 1)
+def test_a_flag_and_its_value_are_integers():
+    def kernel(flags, value):
+        cl.signal(flags.pointer(), value)
 
     with refused(cl.TypeCheckingError, "pointer to int32 or uint32", at="cl.signal"):
-        run(kernel, zeros(1, cl.float32))
+        run(kernel, zeros(1, cl.float32), 1)
+    with refused(cl.TypeCheckingError, "value", at="cl.signal"):
+        run(kernel, zeros(1), 1.5)
 
 
 @pytest.mark.gpu

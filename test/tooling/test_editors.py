@@ -37,7 +37,7 @@ def test_mypy_accepts_the_examples_and_sees_mistakes(tmp_path):
     (tmp_path / "mistakes.py").write_text(MISTAKES)
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\ncheck_untyped_defs = True\n"
-        "[mypy-torch.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+        "[mypy-torch.*,transformers.*]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
         "[mypy-cudalang.*]\nignore_errors = True\n"
     )
     command = [sys.executable, "-m", "mypy", "mistakes.py", *ROOT.glob("examples/**/*.py")]

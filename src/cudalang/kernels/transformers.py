@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
+import torch
 import transformers
 from transformers.masking_utils import sdpa_mask
 
@@ -17,8 +19,32 @@ _REFUSED = {"position_bias": "a position bias", "s_aux": "attention sinks"}
 def register() -> None:
     """Let models be made with `attn_implementation="cudalang"`."""
     transformers.AttentionInterface.register("cudalang", _attend)
-    # These masks hold any window and padding, and are left out where `causal` says it all.
-    transformers.AttentionMaskInterface.register("cudalang", sdpa_mask)
+    transformers.AttentionMaskInterface.register("cudalang", _mask)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_supported(module_name: str) -> bool:
+    """Whether the models of a module call the registered function, and mean by a mask what "sdpa" does.
+
+    transformers lets any model take any registered name, and the others would misread its mask.
+    """
+    names = getattr(sys.modules.get(module_name.replace(".configuration_", ".modeling_")), "__dict__", {})
+    classes: list[Any] = [each for each in names.values() if isinstance(each, type)]
+    models = [each for each in classes if transformers.PreTrainedModel in each.__mro__[1:]]
+    return not models or ("ALL_ATTENTION_FUNCTIONS" in names and any(each._supports_sdpa for each in models))
+
+
+def _check_model(part: Any) -> None:
+    if not _is_supported(type(part).__module__):
+        raise cl.UnsupportedFeatureError(
+            f"the model of {type(part).__name__} cannot use a registered attention", 'Use "eager" or "sdpa".'
+        )
+
+
+def _mask(*arguments: Any, **options: Any) -> Any:
+    """It holds any window and padding, and is None where `causal` says it all."""
+    _check_model(options.get("config"))
+    return sdpa_mask(*arguments, **options)
 
 
 def _attend(
@@ -33,6 +59,13 @@ def _attend(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Any, None]:
+    _check_model(module)
+    if query.dtype == torch.float32 and not torch.is_autocast_enabled(query.device.type):
+        raise cl.TypeCheckingError(
+            "attention cannot take float32", "Load the model with dtype=torch.bfloat16."
+        )
+    if attention_mask is not None and attention_mask.requires_grad:
+        raise cl.UnsupportedFeatureError("attention has no gradient for its mask", 'Use "sdpa" to train it.')
     if dropout:
         raise cl.UnsupportedFeatureError("attention has no dropout", "Set the model's to 0, or call eval().")
     for name, feature in _REFUSED.items():

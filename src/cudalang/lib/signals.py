@@ -10,6 +10,7 @@ from cudalang.ir import build, hir
 from cudalang.ir.context import current
 from cudalang.ir.protocol import describe
 from cudalang.isa.rows.threads import VOLATILE_REGISTER_64
+from cudalang.ops.core.arguments import expect_integer
 from cudalang.ops.core.builtin import builtin
 from cudalang.ops.core.emit import emit
 from cudalang.ops.output.failure import watch
@@ -18,7 +19,8 @@ from cudalang.ops.values.scalar import Scalar
 
 
 @builtin
-def _check_flag(flag: object) -> None:
+def _check(flag: object, value: object) -> None:
+    expect_integer(value, "value")
     if (
         not isinstance(flag, Pointer)
         or flag.opaque
@@ -46,18 +48,18 @@ def signal(flag: Pointer, value: Any) -> None:
 
     To include those of the whole block, call `syncthreads()` first.
     """
-    _check_flag(flag)
+    _check(flag, value)
     flag.atomic_store(flag.pointee_dtype(value), memory_order="RELEASE", memory_scope="SYS")
 
 
 def wait_for_signal(flag: Pointer, value: Any, *, seconds: Any = 60) -> None:
     """Wait until a flag has reached `value`. This thread then sees what was written before the `signal`.
 
-    A flag counts up, and may wrap: it has reached the values up to 2^31 behind it. If that takes longer than
-    `seconds`, the kernel traps: on a GPU, the next synchronisation raises a launch failure.
+    A flag counts up, and may wrap: it has reached the values less than 2^31 behind it. After `seconds` the
+    kernel traps, and on a GPU the next synchronisation raises a launch failure.
     """
-    _check_flag(flag)
+    _check(flag, value)
     start = _nanoseconds()
     while dtypes.int32(dtypes.uint32(flag.atomic_load(memory_scope="SYS")) - dtypes.uint32(value)) < 0:
-        if dtypes.float32(dtypes.int64(_nanoseconds() - start)) > seconds * 1e9:
+        if not dtypes.float32(dtypes.int64(_nanoseconds() - start)) <= seconds * 1e9:  # or it is NaN
             _give_up()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import cudalang as cl
@@ -48,8 +47,8 @@ def attend(
         blocks = min(units * steps, resident)
     rows = Rows.of(q.shape, cache.k.shape[1], ROWS)
     work = Work(len(q), lengths, keys, band, rows, cl.FastDivisor(blocks), config.step)
-    factor = 1.0 if scoring.function is not None else max(abs(scoring.scale), SMALLEST_SCALE)
-    results = merging.Results(out, lse, factor * math.log2(math.e))
+    scale = 1.0 if scoring.function is not None else max(abs(scoring.scale), SMALLEST_SCALE)
+    results = merging.Results(out, lse, scale)
     slots = merging.create_slots(q, 1 if is_whole else units + blocks, rows.height, config.width, stream)
     arguments, is_early = (
         (q, cache, results, slots, work, scoring, config),

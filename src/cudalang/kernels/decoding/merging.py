@@ -54,14 +54,18 @@ class Slots:
 class Results:
     out: Any  # (batch, heads, queries, dim), with rows that start at multiples of 16 bytes
     lse: Any  # or None
-    factor: float
+    scale: float  # of the scores, which are kept without it; it is positive
+
+    @property
+    def factor(self) -> Any:
+        return self.scale * math.log2(math.e)
 
     def store(self, place: tuple[Any, ...], column: Any, part: Partial) -> None:
         if column < self.out.shape[3]:
             values = part.sums * cl.where(part.total == 0, 0.0, cl.rcp(part.total, approx=True))
             self.out.pointer((*place, column)).store(values.astype(self.out.dtype), alignment=2 * len(values))
         if self.lse is not None and column == 0:
-            log = (part.peak * self.factor + cl.log2(part.total, approx=True)) * math.log(2)
+            log = part.peak * self.scale + cl.log(part.total, approx=True)
             self.lse[place] = cl.where(part.total == 0, -math.inf, log)
 
 

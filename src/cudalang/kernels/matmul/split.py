@@ -50,7 +50,7 @@ def split_gemm(
     ranks: cl.Constant[int],
     at_once: cl.Constant[bool],
 ) -> None:
-    """`ranks` is the cluster's size, rounded up to a power of 2. If it is 1, `outs` has a matrix for each part.
+    """`ranks` is the cluster's size, rounded up to a power of 2. If 1, `outs` has a matrix for each part.
 
     The grid is parts by tiles down by tiles across. Without clusters the parts come last: L2 serves
     neighbouring blocks that read the same lines at once.

@@ -13,7 +13,7 @@ from cudalang import kernels
 from cudalang.errors import TypeCheckingError, UnsupportedFeatureError
 from cudalang.kernels.attention.host import attention_gradients
 from cudalang.kernels.operators.defining import autocast, checked, operator, row_major_like
-from cudalang.kernels.operators.score_functions import function_at, lend
+from cudalang.kernels.operators.score_functions import function_at, function_for_backward, lend, note_forward
 from cudalang.kernels.routing import entry_of
 
 
@@ -37,7 +37,7 @@ def _run_backward(
     inputs: list[Tensor], lse: Tensor, d_lse: Tensor, starts: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     causal, scale, left, right, function, *score_args = options
-    scoring = causal, scale, _window(left, right), function_at(function), _merged(*score_args)
+    scoring = causal, scale, _window(left, right), function_for_backward(function, lse), _merged(*score_args)
     is_ordered = torch.are_deterministic_algorithms_enabled()
     dq, dk, dv = out = tuple(map(_laid_out_like, inputs[:3]))
     attention_gradients(tuple(inputs), (lse, d_lse), starts, *scoring, is_ordered, out)
@@ -98,8 +98,11 @@ def _keywords(scale: Any, left: Any, right: Any, function: int, *score_args: Any
 
 def _run(q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, causal: bool, *options: Any) -> Any:
     if starts is None:
-        return entry_of(kernels.attention)(q, k, v, causal, out=_laid_out_like(q), **_keywords(*options))
-    return entry_of(kernels.packed_attention)(q, k, v, starts, causal, **_keywords(*options))
+        out, lse = entry_of(kernels.attention)(q, k, v, causal, out=_laid_out_like(q), **_keywords(*options))
+    else:
+        out, lse = entry_of(kernels.packed_attention)(q, k, v, starts, causal, **_keywords(*options))
+    note_forward(options[3], lse)
+    return out, lse
 
 
 @operator(_run, _gradients)

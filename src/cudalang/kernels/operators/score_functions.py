@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -13,7 +14,9 @@ import torch
 from torch._dynamo import guards, variables
 from torch._dynamo.comptime import comptime
 
-from cudalang.errors import TypeCheckingError
+from cudalang.errors import InvalidValueError, TypeCheckingError, UnsupportedFeatureError
+from cudalang.frontend.reads.dependencies import Read, first_change
+from cudalang.frontend.reads.static_reads import StaticReads
 from cudalang.runtime.tracers import active_tracer
 
 ScoreFunction = Callable[..., Any]
@@ -24,6 +27,7 @@ class Loan:
     """The function of an eager call. Only that call and its autograd node keep it alive."""
 
     function: ScoreFunction
+    reads: tuple[Read, ...]
 
 
 # A loan's place is negative. A traced graph keeps its place for good, and functions that are alike share one.
@@ -37,6 +41,28 @@ def function_at(place: int) -> ScoreFunction | None:
     return _loans[place].function if place < 0 else _functions[place]
 
 
+def note_forward(place: int, lse: torch.Tensor) -> None:
+    """A graph's place serves many calls, so what each has read goes with the memory of its `lse`."""
+    if place > 0:
+        lse.untyped_storage().cudalang_reads = _reads_of(_functions[place])
+
+
+def function_for_backward(place: int, lse: torch.Tensor) -> ScoreFunction | None:
+    reads = _loans[place].reads if place < 0 else getattr(lse.untyped_storage(), "cudalang_reads", ())
+    if (name := first_change(reads)) is not None:
+        raise InvalidValueError(
+            f"attention: 'score_mod' reads '{name}', which has changed since the forward pass",
+            f"Pass it in 'score_args', or bind it to a parameter of the function with {name}={name}.",
+        )
+    return function_at(place)
+
+
+def _reads_of(function: Any) -> tuple[Read, ...]:
+    reads = StaticReads()
+    reads.note_call(function, ())
+    return reads.freeze()
+
+
 def lend(score_mod: ScoreFunction | None) -> tuple[int, Loan | None]:
     """Return the function's place, and what must live as long as it is used."""
     if score_mod is None:
@@ -46,7 +72,7 @@ def lend(score_mod: ScoreFunction | None) -> tuple[int, Loan | None]:
         return _place_just_kept(), None
     if torch.compiler.is_compiling() or active_tracer() or torch._C._are_functorch_transforms_active():
         return _keep(score_mod, is_guarded=False), None
-    loan = Loan(score_mod)
+    loan = Loan(score_mod, _reads_of(score_mod) if torch.is_grad_enabled() else ())
     _loans[-id(loan)] = loan
     return -id(loan), loan
 
@@ -85,6 +111,8 @@ def _key(value: Any, outer: tuple[Any, ...] = ()) -> Hashable:
         return tuple(_key(each, outer) for each in value)
     if isinstance(value, MethodType):
         return MethodType, id(value.__func__), _key(value.__self__, outer)
+    if type(value) is functools.partial:
+        return functools.partial, _key((value.func, value.args, *value.keywords.items()), outer)
     if _is_plain_function(value, outer):
         return id(value.__code__), id(value.__globals__), _key(_held_by(value), (*outer, value))
     return id(value)
@@ -109,7 +137,23 @@ def _guard_and_keep(context: Any) -> None:
     """Dynamo runs this as it traces `lend`. By itself it guards a function's code, but not what it holds."""
     variable = context.get_local("score_mod")._i_will_not_complain_if_bc_breaks_VariableTracker()
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    _tracing.place = _keep(_guarded_value(variable, tracer.output), is_guarded=True)
+    function = _guarded_value(variable, tracer.output)
+    for read in _reads_of(function):
+        if _is_assigned_by(tracer, read):
+            raise UnsupportedFeatureError(
+                f"attention: 'score_mod' reads '{read.name}', which the compiled code has assigned",
+                "Pass it in 'score_args'.",
+            )
+    _tracing.place = _keep(function, is_guarded=True)
+
+
+def _is_assigned_by(tracer: Any, read: Read) -> bool:
+    """Dynamo makes an assignment only after its graph has run, so the kernel would get the old value."""
+    effects = tracer.output.side_effects
+    if isinstance(read.owner, dict):
+        return read.name in tracer.symbolic_globals
+    name = "cell_contents" if isinstance(read.owner, CellType) else read.name
+    return read.owner in effects and bool(effects.has_pending_mutation_of_attr(effects[read.owner], name))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -138,6 +182,14 @@ def _guarded_value(variable: Any, graph: Any) -> Any:
         return _function_of(variable.get_code(), variable.f_globals, held[:-2], *held[-2:])
     if isinstance(variable, variables.TupleVariable):
         return tuple(_guarded_value(each, graph) for each in variable.items)
+    if isinstance(variable, variables.ConstDictVariable):
+        return {
+            key.vt.as_python_constant(): _guarded_value(each, graph) for key, each in variable.items.items()
+        }
+    if isinstance(variable, variables.FunctoolsPartialVariable):
+        keywords = {name: _guarded_value(each, graph) for name, each in variable.keywords.items()}
+        arguments = [_guarded_value(each, graph) for each in variable.args]
+        return functools.partial(_guarded_value(variable.func, graph), *arguments, **keywords)
     if isinstance(variable, variables.UserMethodVariable):
         return MethodType(variable.fn, _guarded_value(variable.obj, graph))
     if isinstance(variable, variables.SymNodeVariable):

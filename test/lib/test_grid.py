@@ -35,6 +35,25 @@ def test_with_clusters():
     assert_array_equal(values, np.roll(np.arange(256), -50) + 1)
 
 
+@cl.host_entry
+def rotate_once(values):
+    cl.launch(None, 8, 32, rotate, (values, 1), cooperative=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launch", [rotate_once, rotate_once.__wrapped__], ids=["entry", "plain"])
+def test_a_known_launch_is_captured_in_a_graph(launch):
+    torch = pytest.importorskip("torch")
+    values = torch.arange(256, dtype=torch.int32, device="cuda")
+    for _ in range(3):
+        launch(values)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        launch(values)
+    graph.replay()
+    graph.replay()
+    assert_array_equal(values.cpu(), np.roll(np.arange(256), -250) + 5)
+
+
 def test_the_launch_must_be_cooperative():
     with pytest.raises(cl.LaunchError, match="grid_sync(.|\n)*cooperative=True"):
         run(rotate, zeros(64), 1, blocks=2, threads=32)

@@ -296,6 +296,12 @@ def test_shared_memory_and_cooperative_launches(both):
     assert made_by == ["C", "refused", "refused"]
 
 
+def test_a_cooperative_launch_is_captured_by_python(both, ignore):
+    assert both.learns(ignore, X, stream=50, cooperative=True) and both.learns(ignore, X, stream=50)
+    both.driver.capturing.add(50)
+    assert [both(ignore, X, stream=50, cooperative=each) for each in (False, True)] == ["C", "Python"]
+
+
 MAPS = {
     "tiled": lambda x: cl.tensor_map_tiled(x, (16, 2, 1), order="F", swizzle=cl.SwizzleMode.SWIZZLE_64B),
     "interleaved": lambda x: cl.tensor_map_tiled(

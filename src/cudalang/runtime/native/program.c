@@ -3,7 +3,7 @@
 
 #include "launcher.h"
 
-enum { MAX_ATTRIBUTES = 4 };
+enum { MAX_ATTRIBUTES = 4, COOPERATIVE_ATTRIBUTE = 2 };
 enum { TILED, IM2COL, IM2COL_WIDE };
 typedef unsigned __int128 Bits;
 
@@ -162,7 +162,9 @@ static inline bool pack(Reading *reading, const Header *header, char *parameters
     for (int at = 0; at < header->encoding_count; at++)
         if (!encode(encodings + at, registers, driver, parameters)) return false;
 
+    bool is_cooperative = false;
     for (int at = 0; at < header->attribute_count; at++) {
+        is_cooperative |= wanted[at].id == COOPERATIVE_ATTRIBUTE;
         const int64_t *words = wanted[at].words;
         packed->attributes[at] = (CULaunchAttribute){wanted[at].id, {{words[0], words[1], words[2]}}};
     }
@@ -178,9 +180,11 @@ static inline bool pack(Reading *reading, const Header *header, char *parameters
     memcpy(packed->extra, extra, sizeof extra);
     packed->kernel = (void *)header->kernel, packed->size = header->parameter_bytes;
     bool *is_captured = (bool *)header->is_captured;
-    if (!*is_captured && (uintptr_t)reading->stream > LEGACY_DEFAULT_STREAM) {
+    if ((!*is_captured || is_cooperative) && (uintptr_t)reading->stream > LEGACY_DEFAULT_STREAM) {
         if (reading->capture == NOT_ASKED && driver->is_capturing(reading->stream, &reading->capture)) return false;
         if (reading->capture) *is_captured = true;
+        /* The driver cannot capture one whose parameters are a buffer, and Python passes them singly. */
+        if (reading->capture && is_cooperative) return false;
     }
     return true;
 }

@@ -26,6 +26,7 @@ from cudalang.kernels.scaled.host import scale_gradients
 ROOT = Path(__file__).parents[1]
 TOOLS = ("memcheck", "racecheck")
 LEFT_OUT = ("explain_a_hang.py", "model.py", "decoder.py")  # for the simulator alone, or only imported
+OPTIONS = {"train.py": ["--unchecked"]}  # cuBLAS fails under racecheck
 # Only our kernels. Once torch has started CUDA, it also reports cuda-bindings' search for newer functions.
 BESIDE_TORCH = [
     "--kernel-name-exclude",
@@ -152,7 +153,10 @@ LIBRARY = {
 
 
 def is_clean(tool: str, arguments: list[str]) -> bool:
-    name, uses_torch = Path(arguments[-1]).name, "\nimport torch" in Path(arguments[0]).read_text()
+    name, uses_torch = (
+        " ".join(Path(each).name for each in arguments),
+        "\nimport torch" in Path(arguments[0]).read_text(),
+    )
     options = ["--tool", tool, "--error-exitcode", "1", *BESIDE_TORCH * uses_torch]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, *arguments], capture_output=True, text=True
@@ -167,7 +171,11 @@ def main() -> None:
         warnings.simplefilter("ignore", cl.CudaLangWarning)  # about copying NumPy's arrays
         LIBRARY[sys.argv[1]]()
         return
-    examples = [[str(path)] for path in sorted(ROOT.glob("examples/**/*.py")) if path.name not in LEFT_OUT]
+    examples = [
+        [str(path), *OPTIONS.get(path.name, ())]
+        for path in sorted(ROOT.glob("examples/**/*.py"))
+        if path.name not in LEFT_OUT
+    ]
     programs = [[__file__, name] for name in LIBRARY] + examples[::-1]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda run: is_clean(*run[::-1]), itertools.product(programs, TOOLS)))

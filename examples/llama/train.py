@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="with torch.compile")
     parser.add_argument("--parallel", choices=PARALLEL, help="under torchrun")
+    parser.add_argument("--unchecked", action="store_true", help="leave out the model in plain torch")
     options, gpus = parser.parse_args(), torch.cuda.device_count()
     device = (
         torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
@@ -65,10 +66,13 @@ def main() -> None:
         torch.cuda.set_device(device)
     if options.parallel:  # unlike NCCL, gloo lets ranks share a GPU
         distributed.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
-    ours, theirs = (train(ops, options, device) for ops in (kernels, Torch))
-    torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=0)
-    pairs = (f"{own:.3f} (torch {other:.3f})" for own, other in zip(ours, theirs, strict=True))
-    print(f"losses: {', '.join(pairs)}")
+    ours = train(kernels, options, device)
+    if options.unchecked:
+        print(f"losses: {', '.join(f'{each:.3f}' for each in ours)}")
+    else:
+        torch.testing.assert_close(ours, theirs := train(Torch, options, device), rtol=2e-3, atol=0)
+        pairs = (f"{own:.3f} (torch {other:.3f})" for own, other in zip(ours, theirs, strict=True))
+        print(f"losses: {', '.join(pairs)}")
     if options.parallel:
         distributed.destroy_process_group()
 

@@ -99,9 +99,9 @@ def _create_inputs(q: Any, k: Any, v: Any, d_out: Any, config: Config) -> Inputs
 
     k, v = (create_stages(x, config.dim, KEYS, 1) for x in (k, v))
     q, d_out = (create_stages(x, config.dim, config.queries, _STAGES) for x in (q, d_out))
-    summaries = cl.shared_array((_STAGES, 2, config.queries), cl.float32, alignment=CHUNK)
+    summaries = cl.shared_array((_STAGES, 2, config.queries), cl.float32, alignment=128)
     tickets = cl.shared_array(2, cl.int32)
-    ticket_pipe = pipeline.create(2, pipeline.Threads(1), pipeline.Warps(8), synchronize=False)
+    ticket_pipe = pipeline.create(2, pipeline.Threads(1), pipeline.Threads(256), synchronize=False)
     key_pipe, query_pipe = pipe(k.tiles, v.tiles), pipe(q.tiles, d_out.tiles, summaries)
     return Inputs(tickets, ticket_pipe, k, v, key_pipe, q, d_out, summaries, query_pipe)
 
@@ -112,6 +112,7 @@ def _produce(inputs: Inputs, summaries: Any, tickets: Any, count: Any, share_of:
         inputs.key_pipe.start(),
         inputs.query_pipe.start(),
     )
+    of_summaries = cl.tensor_map_tiled(summaries, (config.queries, 2, 1), order=(2, 1, 0))
     ticket = cl.int32(cl.block_index(0))
     while True:
         inputs.tickets[inputs.ticket_pipe.acquire(ticket_at).index] = ticket
@@ -125,11 +126,8 @@ def _produce(inputs: Inputs, summaries: Any, tickets: Any, count: Any, share_of:
             stage, query_at = inputs.query_pipe.acquire(query_at), query_at.advance()
             for each in (inputs.q, inputs.d_out):
                 each.fill(stage, top, head, share.batch)
-            for kind in cl.static_iter(range(2)):
-                target, source = inputs.summaries.pointer((stage.index, kind)), (head, kind, base + top)
-                cl.copy_async_bulk_global_to_shared(
-                    target, summaries.pointer(source), 4 * config.queries, stage.barrier
-                )
+            corner, target = (base + top, 0, head), inputs.summaries.pointer(stage.index)
+            cl.copy_async_bulk_tensor_global_to_shared(of_summaries, corner, target, stage.barrier)
             if step == 0:  # after the queries, whose stage is free sooner
                 stage, key_at = inputs.key_pipe.acquire(key_at), key_at.advance()
                 for each in (inputs.k, inputs.v):

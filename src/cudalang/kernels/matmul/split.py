@@ -80,17 +80,19 @@ def split_gemm(
     first, steps = part * each + min(part, longer), each + (part < longer)
     cl.grid_dependency_control_launch_dependents()
     cl.grid_dependency_control_wait()
+    sums = cl.Vector.fill(dtype(0), height // 2)
     if consumers.active:
         sums = _multiply((of_b, of_a), ring, steps, consumers.warpgroup_index * SLAB, tiling)
-        consumers.sync()
-        for value, column, row in zip(sums, *cl.wgmma_coordinates(height), strict=True):
-            tile[row, consumers.warpgroup_index * SLAB + column] = value
     elif producers.elect():
         state = ring.start()
         for step in cl.range(first, first + steps, unroll=1):
             stage, state = ring.acquire(state), state.advance()
             of_b.load(stage, (), left - back[1], step)
             of_a.load(stage, (), top - back[0], step)
+    cl.syncthreads()  # the ring has been read
+    if consumers.active:
+        for value, column, row in zip(sums, *cl.wgmma_coordinates(height), strict=True):
+            tile[row, consumers.warpgroup_index * SLAB + column] = value
     finish, out = bind_epilogue(epilogue, epilogue_args), outs[part if ranks == 1 else 0]
     tile = cl.Array.from_parts(tile.pointer(back), tile.shape, tile.strides)
     if ranks == 1:

@@ -149,10 +149,8 @@ def staged_gradients(
         cl.copy_async_commit_group()
     ends, times_weight = load_ends(0), _keep_weights(op.weight, pieces, tiling)
     sums = tuple([(cl.Vector.fill(cl.float32(0), piece.length),) * len(partials) for piece in pieces])
-    leader = cl.thread_index(1) - cl.thread_index(1) % (WARP // tiling.lanes)  # a warp's teams stay together
-    for step in cl.range(
-        cl.int32(cl.cdiv(cl.cdiv(layout.rows - first.index, blocks) - leader, teams)), unroll=1
-    ):
+    # All teams take the same steps: compute-sanitizer sees races between warps that pass unequal barriers.
+    for step in cl.range(cl.int32(cl.cdiv(cl.cdiv(layout.rows - first.index, blocks), teams)), unroll=1):
         current, ends = (ends, load_ends(step + 1)) if stages > 1 else (load_ends(step), ends)
         cl.copy_async_wait_group(stages - 1)
         sums = run_step(step, current, sums)

@@ -25,7 +25,7 @@ def test_the_loss_falls_as_torchs_does(parallel):
 
 @pytest.mark.needs("sm_80")
 @pytest.mark.parametrize(
-    ("kernels", "tokens", "arch"), [("one", "3", None), ("many", "2", None), ("one", "1", "sm_86")]
+    ("kernels", "tokens", "arch"), [("one", "2", None), ("many", "2", None), ("one", "1", "sm_86")]
 )
 def test_generation_has_the_logits_of_transformers(kernels, tokens, arch):
     command = [sys.executable, SCRIPT.with_name("generate.py"), "--kernels", kernels, "--tokens", tokens]

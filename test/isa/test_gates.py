@@ -157,7 +157,9 @@ def test_the_simulator_decodes_every_form():
 
 def test_the_catalog_holds_every_row_under_names_of_its_own():
     rows = list(catalog.all_rows())
+    gc.unfreeze()  # or it lists nothing older than the tests
     defined = [each for each in gc.get_objects() if type(each) is Instruction]
+    gc.freeze()
     assert set(rows) == {row for row in defined if not row.ptx.startswith("//")}
     for form in sampled_forms():
         assert catalog.find_intrinsic(catalog.python_name(form)).row is form.row, form

@@ -1,7 +1,6 @@
 """Attention's options and its gradients, through torch. They are as close to float64 as torch's own."""
 
 import gc
-import itertools
 import math
 import weakref
 
@@ -11,7 +10,7 @@ import torch
 import cudalang as cl
 from cudalang import kernels
 from cudalang.kernels.attention.host import attention_gradients
-from support import ON_GPU, refused
+from support import ON_GPU, OTHER_GPUS, refused
 
 pytestmark = [
     pytest.mark.needs("sm_80"),
@@ -91,10 +90,8 @@ def test_windows_and_rows_that_see_no_key(window, causal):
     check(operands(400, 270), causal, window=window)
 
 
-@pytest.mark.parametrize(
-    ("dim", "arch"),
-    [*itertools.product([64, 128, 256], ["sm_80", "sm_120a", "sm_100a"]), (128, "sm_86"), (64, "sm_89")],
-)
+@pytest.mark.parametrize("arch", OTHER_GPUS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_other_gpus(arch, dim, monkeypatch):
     monkeypatch.setenv("CUDALANG_SIMULATE", arch)
     monkeypatch.setitem(globals(), "DEVICE", "cpu")
@@ -146,7 +143,7 @@ def test_a_score_function_that_overflows_or_is_nan_only_where_it_does_not_count(
     check(operands(40, 50), True, score_mod=masked_by_distance, score_args=(0.5, mask), modify=modify)
 
 
-@pytest.mark.parametrize(("queries", "is_ordered"), [(70, False), (70, True), (6, False)])
+@pytest.mark.parametrize(("queries", "is_ordered"), [(70, False), (70, True), (30, False)])
 def test_rows_whose_every_score_is_masked_by_a_large_number(queries, is_ordered, request):
     """In float32 the mask rounds their scores to one value, and hides the sum's size from the logarithm."""
     if is_ordered:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import cudalang as cl
 from cudalang import kernels
+from support import OTHER_GPUS
 
 ENDS, TARGETS = torch.tensor([3, 70], dtype=torch.int32), torch.tensor([5, 16_000])
 TABLE, LENGTHS = torch.tensor([[1, 0]], dtype=torch.int32), torch.tensor([32], dtype=torch.int32)
@@ -40,7 +41,7 @@ CASES = {
         [(3, 16)],
     ),
 }
-pytestmark = pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a"])
+pytestmark = pytest.mark.parametrize("arch", OTHER_GPUS)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,8 @@ ON_GPU = driver.has_gpu() and not os.environ.get("CUDALANG_SIMULATE")
 TARGETS = os.environ.get(
     "CUDALANG_TEST_TARGETS", "sm_75,sm_80,sm_86,sm_89,sm_90,sm_90a,sm_100a,sm_100f,sm_103a,sm_120a"
 ).split(",")
+# Where the library is simulated. The last two have the code of the first, and the shared memory of the third.
+OTHER_GPUS = ["sm_80", "sm_100a", "sm_120a", *["sm_86", "sm_89"] * ("CUDALANG_TEST_ALL_FORMS" in os.environ)]
 
 
 def as_kernel(function):

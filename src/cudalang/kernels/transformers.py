@@ -31,7 +31,8 @@ def _is_supported(module_name: str) -> bool:
     names = getattr(sys.modules.get(module_name.replace(".configuration_", ".modeling_")), "__dict__", {})
     classes: list[Any] = [each for each in names.values() if isinstance(each, type)]
     models = [each for each in classes if transformers.PreTrainedModel in each.__mro__[1:]]
-    return not models or ("ALL_ATTENTION_FUNCTIONS" in names and any(each._supports_sdpa for each in models))
+    is_declared = any(each._supports_sdpa or each._supports_attention_backend for each in models)
+    return not models or (is_declared and "ALL_ATTENTION_FUNCTIONS" in names)
 
 
 def _check_model(part: Any) -> None:

@@ -25,7 +25,7 @@ import cudalang as cl
 PEERS = ("triton", "triton.language", "triton.testing", "numba", "cupy", "peers")
 zeros = partial(np.zeros, dtype=np.float32)
 halves = partial(np.zeros, dtype=bfloat16)
-ROW, MATRIX = zeros(1024), zeros((256, 256))
+ROW, MATRIX, FLAGS = zeros(1024), zeros((256, 256)), np.zeros((1, 1), np.int32)
 
 # For the scripts that launch only on a GPU or through torch: each kernel with sample arguments.
 SAMPLES: dict[str, list[tuple[Any, ...]]] = {
@@ -46,11 +46,15 @@ SAMPLES: dict[str, list[tuple[Any, ...]]] = {
     "benchmarks/tuning.py": [("transpose", MATRIX, MATRIX, 32, 8, 1)],
     "benchmarks/compile_time.py": [("scaled_sum", ROW, ROW, ROW, 32, 2), ("unrolled", ROW, 100)],
     "examples/train_transformer.py": [("rms_norm_gradients", MATRIX, MATRIX, ROW, 1e-6, MATRIX, MATRIX)],
+    "examples/all_reduce.py": [
+        ("product_and_all_reduce", *[halves((1, 64, 64))] * 3, (zeros((2, 1, 64, 64)),), (FLAGS,), 0, 1)
+    ],
     "examples/tiles/matmul.py": [("matmul", *[halves((512, 512))] * 3, 256, 4, each) for each in (None, 2)],
     "examples/tiles/attention.py": [("attention", *[halves((2, 256, 128))] * 4, 128, False)],
 }
 REFUSALS = cl.UnsupportedFeatureError, cl.InvalidValueError
-NEVER_RUN = ("benchmarks/", "examples/train_transformer.py")
+DECODER = "examples/llama/decoder.py"  # which has no main
+NEVER_RUN = ("benchmarks/", "examples/train_transformer.py", "examples/all_reduce.py")
 
 
 def add_bias(value: Any, row: Any, column: Any, bias: Any) -> Any:
@@ -61,6 +65,8 @@ def call_matmul() -> None:
     for m, n, k in ((128, 128, 64), (37, 259, 33), (2048, 2048, 512), (4096, 11008, 512), (8, 8, 0)):
         cl.kernels.matmul(halves((m, k)), halves((k, n)))
         cl.kernels.matmul(halves((k, m)).T, halves((n, k)).T)
+    for m, n, k in ((5, 4096, 4096), (200, 4096, 4096), (40, 64, 32768)):
+        cl.kernels.matmul(halves((m, k)), halves((n, k)).T)
     a = np.zeros((1024, 1024), np.float16)
     cl.kernels.matmul(a, a, epilogue=add_bias, epilogue_args=(ROW,), out=zeros(a.shape))
     for size in (256, 4096):
@@ -72,6 +78,7 @@ def call_attention() -> None:
     for dim, causal in itertools.product((64, 128), (False, True)):
         keys = halves((2, 8, 3000, dim))
         cl.kernels.attention(halves((2, 16, 3000, dim)), keys, keys, causal=causal)
+        cl.kernels.attention(halves((2, 16, 1, dim)), keys, keys, causal=causal)
     strided = np.zeros((1, 1, 64, 128), np.float16)[..., ::2]
     cl.kernels.attention(strided, strided, strided)
 
@@ -80,6 +87,23 @@ def call_rows() -> None:
     for width, make in itertools.product((7, 1024, 3000, 16384, 50257, 1 << 20), (zeros, halves)):
         cl.kernels.softmax(make((5, width)))
         cl.kernels.rms_norm(make((5, width)), make(width))
+
+
+def call_decoder() -> None:
+    names, cache = runpy.run_path(DECODER), halves((1, 2, 1, 8, 64))
+    weights = (
+        halves((8, 64)),
+        *[halves((1, 8, 1, 8192)) for _ in range(5)],
+        zeros((3, 1024)),
+        zeros((8, 32, 2)),
+    )
+    vectors = zeros(1024), zeros(64), zeros((1, 4, 68)), zeros(1024), zeros(8)
+    shape, counters = (
+        names["Shape"](8, 64, 32, 1, 1, 64, 1e-5),
+        (np.zeros(9, np.int64), np.zeros(8, np.int32)),
+    )
+    for step in ("step_in_one_kernel", "step_in_many_kernels"):
+        names[step](names["Model"](shape, *weights, cache, *vectors, *counters), 0, None)
 
 
 class Recorder:
@@ -133,10 +157,13 @@ def main(only: str) -> None:
         "kernels.matmul": call_matmul,
         "kernels.attention": call_attention,
         "kernels.rows": call_rows,
-        **{path: partial(run_script, path, recorder) for path in sorted(scripts)},
+        **{
+            path: call_decoder if path == DECODER else partial(run_script, path, recorder)
+            for path in sorted(scripts)
+        },
     }
     warnings.simplefilter("ignore")
-    sys.modules.update(dict.fromkeys(PEERS, mock.MagicMock(__spec__=mock.Mock())))
+    sys.modules.update(dict.fromkeys(PEERS, mock.MagicMock(__spec__=mock.Mock(), ndarray=())))
     np.testing = cl.Simulator.run = mock.Mock(unsafe=True)
     cl.Kernel.specialization = lambda kernel, request: recorder.compile(kernel, request)
     cl.autotune = lambda *_, **__: lambda kernel: kernel

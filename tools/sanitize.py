@@ -110,10 +110,8 @@ def decoding() -> None:
     for batch, dim in ((1, 64), (40, 128), (3, 200)):
         keys = random(batch, 2, 1500, dim)
         cl.kernels.attention(random(batch, 6, 2, dim), keys, keys)
-        pages, table = (
-            random(batch * 50, 23, 2, dim),
-            np.arange(batch * 50, dtype=np.int32).reshape(batch, 50),
-        )
+        pages = random(batch * 50, 23, 2, dim)
+        table = np.arange(len(pages), dtype=np.int32).reshape(batch, 50)
         cl.kernels.paged_attention(random(batch, 6, dim), pages, pages, table, (table[:, 7] * 97) % 1150)
 
 
@@ -153,10 +151,8 @@ LIBRARY = {
 
 
 def is_clean(tool: str, arguments: list[str]) -> bool:
-    name, uses_torch = (
-        " ".join(Path(each).name for each in arguments),
-        "\nimport torch" in Path(arguments[0]).read_text(),
-    )
+    name = " ".join(Path(each).name for each in arguments)
+    uses_torch = "\nimport torch" in Path(arguments[0]).read_text()
     options = ["--tool", tool, "--error-exitcode", "1", *BESIDE_TORCH * uses_torch]
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, *arguments], capture_output=True, text=True

@@ -91,8 +91,6 @@ def _capped(score: Any, batch: Any, head: Any, query: Any, key: Any, cap: Any) -
 
 
 def _masked(score: Any, batch: Any, head: Any, query: Any, key: Any, mask: Any, *cap: Any) -> Any:
-    score, entry = (
-        _capped(score, batch, head, query, key, *cap) if cap else score,
-        mask[batch, head, query, key],
-    )
+    score = _capped(score, batch, head, query, key, *cap) if cap else score
+    entry = mask[batch, head, query, key]
     return cl.where(entry, score, -math.inf) if mask.dtype is cl.bool_ else score + cl.float32(entry)

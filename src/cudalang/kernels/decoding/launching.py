@@ -32,13 +32,10 @@ def attend(
     keys = cache.k.shape[2] * (1 if lengths is None else cache.table.shape[1])
     seen = min(q.shape[2] + band.right, keys) if lengths is None else keys
     units, steps = count_units(q.shape, cache.k.shape[1]), max(cl.cdiv(seen, config.step), 1)
-    resident = properties.multiprocessor_count * max(
-        properties.max_shared_memory_per_multiprocessor // _BLOCK_BYTES, 1
-    )
+    multiprocessors = properties.multiprocessor_count
+    resident = multiprocessors * max(properties.max_shared_memory_per_multiprocessor // _BLOCK_BYTES, 1)
     # Equal units that fill most of the GPU need no merging.
-    is_whole = steps == 1 or (
-        lengths is None and _NEARLY_FULL * properties.multiprocessor_count <= units <= resident
-    )
+    is_whole = steps == 1 or (lengths is None and _NEARLY_FULL * multiprocessors <= units <= resident)
     if is_whole:
         blocks = units
     elif 4 * units <= resident:  # few blocks stay idle if no block's stretch spans two units
@@ -50,10 +47,8 @@ def attend(
     scale = 1.0 if scoring.function is not None else max(abs(scoring.scale), SMALLEST_SCALE)
     results = merging.Results(out, lse, scale)
     slots = merging.create_slots(q, 1 if is_whole else units + blocks, rows.height, config.width, stream)
-    arguments, is_early = (
-        (q, cache, results, slots, work, scoring, config),
-        cl.get_compute_capability(stream) >= (9, 0),
-    )
+    arguments = q, cache, results, slots, work, scoring, config
+    is_early = cl.get_compute_capability(stream) >= (9, 0)
     cl.launch(stream, blocks, None, decode, arguments, programmatic_dependent_launch=is_early)
     if not is_whole:
         merging.merge(stream, slots, results, work, cl.cdiv(blocks, units) + 1, config.width)

@@ -46,13 +46,10 @@ def copy_by_threads(team: Team, source: Any, destination: Any, unroll: int = UNR
         run = math.gcd(run, updates.longest_run(destination.reduction, destination.dtype))
 
     def copy(unroll: int, inside: bool = False) -> None:
-        for_each_run(
-            team,
-            destination.shape,
-            run,
-            lambda at: destination.write(at, source.read(at, run), inside),
-            unroll,
-        )
+        def move(at: tuple[Any, ...]) -> None:
+            destination.write(at, source.read(at, run), inside)
+
+        for_each_run(team, destination.shape, run, move, unroll)
 
     if reduces and unroll > 1 and destination.is_whole():  # its runs are short, so tests would cost the most
         copy(4 * unroll, inside=True)

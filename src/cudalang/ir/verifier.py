@@ -16,9 +16,8 @@ from cudalang.ir.nodes import Function, Operation, Region, Value
 from cudalang.isa.instruction import Operand, flat_operands
 
 Types = list[DType]
-Known = dict[
-    Operation, tuple[list[Value], list[Value], dict[str, Any]]
-]  # as each was when it was found right
+# Each operation's operands, results and attributes, as they were when it was found right.
+Known = dict[Operation, tuple[list[Value], list[Value], dict[str, Any]]]
 
 
 def _types(values: Sequence[Value]) -> Types:

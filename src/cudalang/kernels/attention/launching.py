@@ -173,12 +173,8 @@ def _differentiate_on_hopper(
     gradients: tuple[Any, ...],
     problem: Problem,
 ) -> None:
-    stream, scale, (q, k, v, out, d_out), (dq, dk, dv) = (
-        problem.stream,
-        problem.scoring.scale,
-        inputs,
-        gradients,
-    )
+    (q, k, v, out, d_out), (dq, dk, dv) = inputs, gradients
+    stream, scale = problem.stream, problem.scoring.scale
     config = Config(64 if q.shape[3] <= 64 else 128, problem.band.right == 0)
     multiprocessors = cl.device_properties(stream).multiprocessor_count
     shares = plan_shares(q.shape, k.shape, multiprocessors, config)

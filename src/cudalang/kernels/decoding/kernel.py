@@ -15,6 +15,7 @@ from cudalang import pipeline
 from cudalang.kernels.attention.problem import Scoring
 from cudalang.kernels.decoding.merging import Partial, Results, Slots
 from cudalang.kernels.decoding.work import ROWS, Work
+from cudalang.kernels.dependent_launches import allow_next_kernel, wait_for_previous_kernel
 from cudalang.layouts.shared_tiles import CHUNK
 from cudalang.tile.device.softmax import LOWEST_PEAK
 
@@ -67,9 +68,8 @@ def decode(
     strides = rings.strides[0] // 2, config.width + 8, 1
     sums = cl.Array.from_parts(memory, (config.warps, ROWS, config.width), strides)
     of_warps = Slots(sums, cl.shared_array((config.warps, ROWS, 2), cl.float32, alignment=8))
-    if cl.current_target().major >= 9:
-        cl.grid_dependency_control_wait()
-        cl.grid_dependency_control_launch_dependents()  # after the wait, since the next reads the lengths
+    wait_for_previous_kernel()
+    allow_next_kernel()  # after the wait, since the next reads the lengths
     block, warp = cl.int32(cl.block_index(0)), cl.warp_index()
     if cache.table is not None:  # which entries are needed is known only when the lengths have arrived
         row, line = divmod(

@@ -9,6 +9,7 @@ from cudalang.kernels.attention.problem import SMALLEST_SCALE, Band, Scoring
 from cudalang.kernels.decoding import merging
 from cudalang.kernels.decoding.kernel import Cache, Config, decode
 from cudalang.kernels.decoding.work import ROWS, Rows, Work
+from cudalang.kernels.dependent_launches import can_start_early
 
 # Each takes 96 KiB, which every GPU has.
 _CONFIGS = (Config(64, 32, 4, 3), Config(128, 16, 4, 3), Config(256, 16, 2, 3))
@@ -48,7 +49,6 @@ def attend(
     results = merging.Results(out, lse, scale)
     slots = merging.create_slots(q, 1 if is_whole else units + blocks, rows.height, config.width, stream)
     arguments = q, cache, results, slots, work, scoring, config
-    is_early = cl.get_compute_capability(stream) >= (9, 0)
-    cl.launch(stream, blocks, None, decode, arguments, programmatic_dependent_launch=is_early)
+    cl.launch(stream, blocks, None, decode, arguments, programmatic_dependent_launch=can_start_early(stream))
     if not is_whole:
         merging.merge(stream, slots, results, work, cl.cdiv(blocks, units) + 1, config.width)

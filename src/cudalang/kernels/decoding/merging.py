@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cudalang as cl
+from cudalang.kernels.dependent_launches import allow_next_kernel, can_start_early, wait_for_previous_kernel
 from cudalang.tile.device.softmax import LOWEST_PEAK
 
 WARPS = 8  # of a block that merges
@@ -80,9 +81,8 @@ def merge_blocks(slots: Slots, results: Results, work: Any, team: int, width: cl
     (head, query, exists), column = rows.place(unit, row), cl.lane_index() * count
     first, parts = work.parts_of(min(sequence, len(results.out) - 1), unit)
     parts = parts if exists and parts > 1 and sequence < len(results.out) else 0
-    if cl.current_target().major >= 9:
-        cl.grid_dependency_control_launch_dependents()
-        cl.grid_dependency_control_wait()
+    allow_next_kernel()
+    wait_for_previous_kernel()
     own = Partial(cl.Vector.fill(0.0, count), cl.float32(LOWEST_PEAK), cl.float32(0))
     for start in cl.range(member, parts, LOADS * team, unroll=1):
         places = [start + at * team for at in range(LOADS)]
@@ -107,5 +107,7 @@ def create_slots(like: Any, count: Any, rows: Any, width: int, stream: Any) -> S
 def merge(stream: Any, slots: Slots, results: Results, work: Any, usual_parts: Any, width: int) -> None:
     team = min(1 << (cl.cdiv(usual_parts, LOADS) - 1).bit_length(), WARPS)
     blocks = cl.cdiv(len(results.out) * work.rows.per_sequence.value * work.rows.height * team, WARPS)
-    arguments, is_early = (slots, results, work, team, width), cl.get_compute_capability(stream) >= (9, 0)
-    cl.launch(stream, blocks, None, merge_blocks, arguments, programmatic_dependent_launch=is_early)
+    arguments = slots, results, work, team, width
+    cl.launch(
+        stream, blocks, None, merge_blocks, arguments, programmatic_dependent_launch=can_start_early(stream)
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import cudalang as cl
 from cudalang.kernels import operands
+from cudalang.kernels.dependent_launches import allow_next_kernel, can_start_early, wait_for_previous_kernel
 from cudalang.kernels.matmul.epilogue import bind_epilogue, sum_type
 
 RUN = 4  # neighbouring sums of a row, which a thread adds and stores together
@@ -49,9 +50,8 @@ def _add(
     warp = cl.block_index(0) * (_THREADS // 32) + cl.warp_index()
     row, run = divmod(warp * (32 // team) + place, runs)
     total, is_inside = cl.Vector.fill(partials.dtype(0), RUN), row < len(out)
-    if cl.current_target().major >= 9:
-        cl.grid_dependency_control_launch_dependents()
-        cl.grid_dependency_control_wait()
+    allow_next_kernel()
+    wait_for_previous_kernel()
     for first in cl.range(member, parts, _LOADS * team, unroll=1):
         places = [first + at * team for at in range(_LOADS)]
         for part in places:
@@ -69,5 +69,4 @@ def add_partials(stream: Any, partials: Any, out: Any, epilogue: Any, epilogue_a
     team = min(1 << (cl.cdiv(len(partials), _LOADS) - 1).bit_length(), 32)
     blocks = cl.cdiv(len(out) * (partials.shape[2] // RUN) * team, _THREADS)
     arguments = partials, out, team, epilogue_args, epilogue, has_whole_runs(out)
-    is_early = cl.get_compute_capability(stream) >= (9, 0)
-    cl.launch(stream, blocks, None, _add, arguments, programmatic_dependent_launch=is_early)
+    cl.launch(stream, blocks, None, _add, arguments, programmatic_dependent_launch=can_start_early(stream))

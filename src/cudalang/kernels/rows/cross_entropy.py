@@ -15,11 +15,11 @@ from typing import Any
 import cudalang as cl
 from cudalang.ir.protocol import describe
 from cudalang.kernels import operands
+from cudalang.kernels.dependent_launches import allow_next_kernel, can_start_early, wait_for_previous_kernel
 from cudalang.kernels.routing import library_function
 from cudalang.kernels.rows.checks import check_rows, check_shaped
 from cudalang.kernels.rows.dealing import WARP, Piece, Row, RowAxes, RowTiling, own_row
 from cudalang.kernels.rows.elementwise import map_rows
-from cudalang.kernels.rows.gradient_kernels import allow_next_kernel, wait_for_previous_kernel
 from cudalang.kernels.rows.kernels import merge_row, summarize_tiles
 from cudalang.kernels.rows.layout import rows_of
 from cudalang.kernels.rows.summaries import Softmax
@@ -88,7 +88,7 @@ def _losses(stream: Any, logits: Any, targets: Any, ignore_index: Any, reduction
     records = cl.empty_like(logits, (math.prod(targets.shape) + 1, RECORD), cl.int32, stream=stream)
     _measure(stream, logits, (targets, out) if shape else (targets,), records, cl.int64(ignore_index))
     if not shape:
-        early = cl.get_compute_capability(stream) >= (9, 0)
+        early = can_start_early(stream)
         arguments = records, out, reduction == "mean"
         cl.launch(stream, 1, None, add_losses, arguments, programmatic_dependent_launch=early)
     return out, records

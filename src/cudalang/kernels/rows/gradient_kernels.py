@@ -11,6 +11,7 @@ import dataclasses
 from typing import Any
 
 import cudalang as cl
+from cudalang.kernels.dependent_launches import allow_next_kernel, wait_for_previous_kernel
 from cudalang.kernels.rows.dealing import WARP, Piece, Row, RowAxes, RowTiling, row_at, start_loading_columns
 from cudalang.kernels.rows.gradients import MAX_TERMS, MAX_TURNS
 
@@ -18,16 +19,6 @@ MAX_WARPS = 16  # in a block; so a thread has 128 registers
 SPARE_VECTORS = 6  # of shared memory for each team, where the ends of ragged rows are added up
 ADDERS = 8  # threads that share a column in `add_partials`
 ADDER_LOADS = 17  # that each has in flight: all of them, with up to 136 partials
-
-
-def allow_next_kernel() -> None:
-    if cl.current_target().major >= 9:
-        cl.grid_dependency_control_launch_dependents()
-
-
-def wait_for_previous_kernel() -> None:
-    if cl.current_target().major >= 9:
-        cl.grid_dependency_control_wait()
 
 
 def _team_adder(tiling: RowTiling) -> Any:
